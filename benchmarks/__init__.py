@@ -1,0 +1,1 @@
+"""Measurements of Offramp beside its peers; docs/benchmarks.md has the commands."""

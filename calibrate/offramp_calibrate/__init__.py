@@ -1,0 +1,1 @@
+"""Heads, threshold rules, plan search and evaluation."""

@@ -1,0 +1,1 @@
+"""From a backbone and labelled images to a model folder."""
