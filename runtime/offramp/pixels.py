@@ -1,0 +1,111 @@
+"""Render an opened image as a viewer does: upright, opaque, 8-bit sRGB, at the wanted size."""
+
+import io
+from functools import lru_cache
+from typing import TYPE_CHECKING, Literal, TypeAlias
+
+import numpy as np
+from numpy.typing import NDArray
+from PIL import ExifTags, Image
+
+if TYPE_CHECKING:
+    from PIL.ImageCms import ImageCmsTransform
+
+Fit: TypeAlias = Literal["squash", "crop", "pad"]
+
+_BICUBIC = Image.Resampling.BICUBIC
+_SENSOR_WHITES = (2**10 - 1, 2**12 - 1, 2**14 - 1, 2**16 - 1)
+# `ImageOps.exif_transpose` also rewrites the metadata, which fails on some cameras' tags.
+_TURNS = {
+    2: Image.Transpose.FLIP_LEFT_RIGHT,
+    3: Image.Transpose.ROTATE_180,
+    4: Image.Transpose.FLIP_TOP_BOTTOM,
+    5: Image.Transpose.TRANSPOSE,
+    6: Image.Transpose.ROTATE_270,
+    7: Image.Transpose.TRANSVERSE,
+    8: Image.Transpose.ROTATE_90,
+}
+
+
+def render(image: Image.Image, size: tuple[int, int] | None, fit: Fit) -> NDArray[np.uint8]:
+    """Return height × width × 3 RGB pixels, leaving `image` as it was."""
+    image.load()  # first, since TIFF turns itself upright as it loads
+    profile = image.info.get("icc_profile")
+    image = _opaque(_eight_bit(_upright(image)))
+    height, width = size or (image.height, image.width)
+    # Colours are converted late, when there are few pixels left and grey is still one channel.
+    image = _srgb(_resized(image, width, height, fit), profile)
+    if image.size != (width, height):
+        left, top = (width - image.width) // 2, (height - image.height) // 2
+        image = image.crop((-left, -top, width - left, height - top))  # the outside is black
+    return np.asarray(image)
+
+
+def _upright(image: Image.Image) -> Image.Image:
+    try:
+        turn = _TURNS.get(image.getexif().get(ExifTags.Base.Orientation, 1))
+    except Exception:  # a viewer shows the picture whatever is wrong with its metadata
+        return image
+    return image if turn is None else image.transpose(turn)
+
+
+def _eight_bit(image: Image.Image) -> Image.Image:
+    """Scale deep grey by the smallest usual range that holds it; Pillow would clip it at 255."""
+    if not image.mode.startswith(("I", "F")):
+        return image
+    values = np.nan_to_num(np.array(image, np.float32), copy=False, posinf=0, neginf=0)
+    whites = (1, 255, *_SENSOR_WHITES) if image.mode == "F" else _SENSOR_WHITES
+    peak = float(values.max())
+    white = next((white for white in whites if white >= peak), peak)
+    if "transparency" in image.info:
+        values[values == image.info["transparency"]] = white
+    values *= 255 / white
+    return Image.fromarray(values.clip(0, 255, out=values).round(out=values).astype(np.uint8))
+
+
+def _opaque(image: Image.Image) -> Image.Image:
+    """Return a grey, RGB or CMYK image, with what was transparent laid on white."""
+    mode = "L" if image.mode in ("1", "L", "LA") else "RGB"
+    if not image.has_transparency_data:
+        return image if image.mode == "CMYK" else _converted(image, mode)
+    layer = _converted(image, mode + "A")
+    background = Image.new(mode, image.size, "white")
+    background.paste(layer, mask=layer)
+    return background
+
+
+def _resized(image: Image.Image, width: int, height: int, fit: Fit) -> Image.Image:
+    if image.size == (width, height):
+        return image
+    scales = (width / image.width, height / image.height)
+    if fit == "crop":
+        left = max(0, (image.width - width / max(scales)) / 2)
+        top = max(0, (image.height - height / max(scales)) / 2)
+        centre = (left, top, image.width - left, image.height - top)
+        return image.resize((width, height), _BICUBIC, centre)
+    if fit == "pad":
+        width, height = (max(1, round(side * min(scales))) for side in image.size)
+    return image.resize((width, height), _BICUBIC)
+
+
+def _srgb(image: Image.Image, profile: object) -> Image.Image:
+    transform = _transform_to_srgb(profile, image.mode) if isinstance(profile, bytes) else None
+    return transform.apply(image) if transform else _converted(image, "RGB")
+
+
+@lru_cache(maxsize=8)  # a camera puts the same profile in every picture
+def _transform_to_srgb(profile: bytes, mode: str) -> "ImageCmsTransform | None":
+    from PIL import ImageCms
+
+    try:
+        source = ImageCms.getOpenProfile(io.BytesIO(profile))
+        if ImageCms.getProfileDescription(source).startswith("sRGB IEC61966"):
+            return None
+        return ImageCms.buildTransform(source, ImageCms.createProfile("sRGB"), mode, "RGB")
+    except ImageCms.PyCMSError:  # damaged, or for another mode: viewers ignore it too
+        return None
+
+
+def _converted(image: Image.Image, mode: str) -> Image.Image:
+    """Convert without the copy that Pillow makes when the mode is right already."""
+    return image if image.mode == mode else image.convert(mode)
