@@ -1,0 +1,74 @@
+"""The prediction procedure: Fig. 2 of Savchenko (2020), for streams of batches."""
+
+import math
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from offramp.errors import ModelError
+from offramp.executors import Executor, Row
+from offramp.metadata import StageInfo
+
+Batch = Mapping[int, NDArray[np.uint8]]
+"""Decoded images, by any numbers that the caller wants back with the answers."""
+
+
+class Answer(NamedTuple):
+    ticket: int
+    stage: int  # from 0
+    scores: NDArray[np.float32]
+
+
+class _Waiting(NamedTuple):
+    ticket: int
+    image: Row
+    activation: Row
+
+
+class Cascade:
+    def __init__(self, executor: Executor, stages: Sequence[StageInfo], batch_size: int) -> None:
+        self._executor = executor
+        self._batch_size = batch_size
+        self._route = _route(stages)
+
+    def run(self, batches: Iterable[Batch]) -> Iterator[Answer]:
+        """Yield each image's answer as it leaves, which is not in the order of arrival."""
+        queues: list[list[_Waiting]] = [[] for _ in self._route]
+        for count, batch in enumerate(batches, 1):
+            if batch:
+                uploaded = self._executor.upload(list(batch.values()))
+                for row, ticket in enumerate(batch):
+                    queues[0].append(_Waiting(ticket, (uploaded, row), (None, row)))
+            out_of_patience = count % self._executor.patience == 0
+            yield from self._advance(queues, 1 if out_of_patience else self._batch_size)
+        yield from self._advance(queues, 1)
+
+    def _advance(self, queues: list[list[_Waiting]], fewest: int) -> Iterator[Answer]:
+        """Run, in order, each stage that has at least `fewest` images waiting."""
+        for step, (stage, from_image, threshold) in enumerate(self._route):
+            queue = queues[step]
+            while len(queue) >= fewest:
+                group = queue[: self._batch_size]
+                del queue[: self._batch_size]
+                rows = [waiting.image if from_image else waiting.activation for waiting in group]
+                scores, confidence, activation = self._executor.run(stage, rows)
+                if not np.isfinite(scores).all():
+                    raise ModelError(f"Stage {stage + 1} gave a score that is not a finite number.")
+                for row, (waiting, value) in enumerate(zip(group, confidence.tolist(), strict=True)):
+                    if value > threshold:  # Eq. 3
+                        yield Answer(waiting.ticket, stage, scores[row])
+                    else:
+                        queues[step + 1].append(waiting._replace(activation=(activation, row)))
+
+
+def _route(stages: Sequence[StageInfo]) -> list[tuple[int, bool, float]]:
+    """Each stage worth running, with its threshold: those that can answer, or feed one that can."""
+    route = [(len(stages) - 1, stages[-1].from_image, -math.inf)]
+    for index, stage in reversed(list(enumerate(stages[:-1]))):
+        feeds_next = not route[0][1]
+        if stage.threshold is not None or feeds_next:
+            threshold = math.inf if stage.threshold is None else stage.threshold
+            route.insert(0, (index, stage.from_image, threshold))
+    return route

@@ -1,0 +1,87 @@
+"""What a stage file says about itself and its model. Each field is one ONNX metadata entry."""
+
+from typing import Annotated
+
+import msgspec
+import numpy as np
+from numpy.typing import NDArray
+
+from offramp.images import Fit
+
+FORMAT_VERSION = 1
+
+Side = Annotated[int, msgspec.Meta(gt=0, le=8192)]
+
+
+class Recipe(msgspec.Struct, frozen=True):
+    """How a picture becomes the backbone's input.
+
+    The host resizes to `height` × `width` as `fit` says. The stage's graph does the rest: it
+    reorders the channels to `colours`, then computes (pixel in 0..255 − mean) / std.
+    """
+
+    height: Side
+    width: Side
+    mean: tuple[float, ...]
+    std: tuple[float, ...]
+    colours: str = "rgb"  # or "bgr", or "grey"
+    fit: Fit = "squash"
+
+    @property
+    def size(self) -> tuple[int, int]:
+        return self.height, self.width
+
+
+class Origin(msgspec.Struct, frozen=True):
+    """How the model was made. Prediction does not read it."""
+
+    backbone: str
+    method: str
+    head: str
+    reference: str
+    reference_milliseconds: float
+    device: str
+    threads: int
+    batch_size: int
+    seed: int
+    offramp_version: str
+
+
+class StageInfo(msgspec.Struct, frozen=True, kw_only=True):
+    # The same in every stage of a model.
+    format_version: int = FORMAT_VERSION
+    export_id: str
+    stage_count: Annotated[int, msgspec.Meta(gt=0)]
+    weights_sha256: str
+    classes: tuple[str, ...]
+    preprocessing: Recipe
+    batchable: bool  # false where the backbone only computes one image at a time
+    origin: Origin
+    rule: str
+    alpha: float
+    estimated_loss: float
+
+    # This stage's own.
+    stage: int  # from 1
+    exit: str
+    precision: str
+    from_image: bool  # or from the previous stage's activation
+    milliseconds: float  # an image, where the model was planned
+    known_scores: tuple[float, ...]  # for `known_image`
+    known_tolerance: float  # on the root mean square of the difference
+    threshold: float | None  # None lets no image leave; the last stage answers whatever it gets
+    temperature: Annotated[float, msgspec.Meta(gt=0)]
+    share: float  # of the calibration images that left here
+    accuracy: float | None  # on those images, out of fold
+
+
+def known_image(size: tuple[int, int]) -> NDArray[np.uint8]:
+    """The fixed input whose scores every stage records.
+
+    It is a formula, so that no user's picture ships with a model, and in integers, so that it is
+    the same on every machine. Bright, hard-edged texture is what makes INT8 kernels saturate.
+    """
+    y, x, channel = np.ogrid[: size[0], : size[1], :3]
+    rings = ((x - size[1] // 3) ** 2 + (y - size[0] // 2) ** 2) // (24 + 8 * channel)
+    tiles = (x // 16 + y // 12) % 2 * 64
+    return np.asarray((rings + tiles + 80 * channel) % 256, dtype=np.uint8)

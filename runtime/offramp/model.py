@@ -1,0 +1,127 @@
+"""An exported model, opened for prediction."""
+
+import os
+from collections.abc import Iterable, Iterator
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from offramp.cascade import Answer, Batch, Cascade
+from offramp.decoding import batched, decode_all
+from offramp.devices import Device, choose_device
+from offramp.errors import ImageError, ModelError, OfframpError, UsageError
+from offramp.executors import StageOutput, open_executor, run_every_stage
+from offramp.folder import read_folder, stage_path
+from offramp.images import ImageSource, read_image
+from offramp.metadata import known_image
+from offramp.predictions import Prediction, softmax
+
+
+class Model:
+    """A chain of stages. Many threads may call one model at once."""
+
+    def __init__(self, folder: Path, device: Device) -> None:
+        self.folder = folder.absolute()
+        self.stages = read_folder(folder)
+        self.classes = self.stages[0].classes
+        self.recipe = self.stages[0].preprocessing
+        self.device = device if self.stages[0].batchable else replace(device, batch_size=1)
+        self._process = os.getpid()
+        paths = [stage_path(folder, stage.stage) for stage in self.stages]
+        try:
+            self._executor = open_executor(paths, self.device)
+        except OfframpError:
+            raise
+        except Exception as error:  # ONNX Runtime's errors share no narrower base
+            raise ModelError(f"ONNX Runtime cannot open {folder}: {error}") from error
+        self._cascade = Cascade(self._executor, self.stages, self.device.batch_size)
+        self._check_known_answer()
+
+    def predict(self, image: ImageSource, top_k: int = 0) -> Prediction:
+        """Classify a path, bytes, a PIL image or a height × width × 3 uint8 RGB array.
+
+        Raises `ImageError` if the image cannot be read.
+        """
+        (answer,) = self.answers([{0: read_image(image, self.recipe.size, self.recipe.fit)}])
+        return self.describe(answer, top_k)
+
+    def predict_many(self, images: Iterable[ImageSource], top_k: int = 0) -> Iterator[Prediction]:
+        """Classify a stream, in order. An unreadable image gives a prediction with an `error`."""
+        if isinstance(images, str | bytes | os.PathLike):
+            raise UsageError("predict_many takes a list or stream of images; for one, use predict.")
+        size, threads = self.device.batch_size, self.device.threads
+        decoded = decode_all(images, self.recipe, threads, ahead=2 * size if size > 1 else 1)
+        done: dict[int, Prediction] = {}
+
+        def readable() -> Iterator[Batch]:
+            for items in batched(enumerate(decoded), size):
+                batch = {}
+                for ticket, image in items:
+                    if isinstance(image, ImageError):
+                        done[ticket] = Prediction(error=str(image))
+                    else:
+                        batch[ticket] = image
+                yield batch
+
+        due = 0
+        for answer in self.answers(readable()):
+            done[answer.ticket] = self.describe(answer, top_k)
+            while due in done:
+                yield done.pop(due)
+                due += 1
+        yield from (done[ticket] for ticket in sorted(done))
+
+    def answers(self, batches: Iterable[Batch]) -> Iterator[Answer]:
+        """The cascade itself: raw scores of decoded images, each as soon as it leaves."""
+        self._refuse_after_fork()
+        return self._cascade.run(batches)
+
+    def describe(self, answer: Answer, top_k: int = 0) -> Prediction:
+        probabilities = softmax(answer.scores, self.stages[answer.stage].temperature)
+        best = int(answer.scores.argmax())
+        ranking = np.argsort(-answer.scores, kind="stable")[:top_k].tolist() if top_k > 0 else ()
+        ranked = tuple((self.classes[index], float(probabilities[index])) for index in ranking)
+        return Prediction(self.classes[best], float(probabilities[best]), answer.stage + 1, ranked)
+
+    def every_stage(self, images: list[NDArray[np.uint8]]) -> Iterator[StageOutput]:
+        """Each stage's output for one batch of decoded images, with none leaving early."""
+        self._refuse_after_fork()
+        return run_every_stage(self._executor, [stage.from_image for stage in self.stages], images)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Model, (self.folder, self.device)  # another process opens its own sessions
+
+    def _check_known_answer(self) -> None:
+        outputs = self.every_stage([known_image(self.recipe.size)])
+        for stage, output in zip(self.stages, outputs, strict=True):
+            error = np.sqrt(np.mean((output.scores[0] - stage.known_scores) ** 2))
+            if not error <= stage.known_tolerance:
+                raise ModelError(
+                    f"{stage_path(self.folder, stage.stage)} gives the wrong answer for its known "
+                    f"input here (off by {error:.3g}, allowed {stage.known_tolerance:.3g}). "
+                    "Try another ONNX Runtime version, or export with --precision fp32."
+                )
+
+    def _refuse_after_fork(self) -> None:
+        if os.getpid() != self._process:
+            raise OfframpError(
+                "This model was loaded before the process forked, and ONNX Runtime's threads do "
+                "not survive a fork. Call offramp.load in each worker."
+            )
+
+
+def load(
+    folder: str | os.PathLike[str],
+    device: str = "auto",
+    threads: int | None = None,
+    batch_size: int | None = None,
+) -> Model:
+    """Open a model folder, having checked its files and its known answer.
+
+    `threads` defaults to the cores that the process may use. `batch_size` is the most images that
+    `predict_many` gives a stage at once.
+    """
+    return Model(Path(folder), choose_device(device, threads, batch_size))

@@ -1,0 +1,32 @@
+"""What a caller gets for an image."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+
+@dataclass(frozen=True, slots=True)
+class Prediction:
+    """An answer, or for an image that could not be read only an `error`."""
+
+    label: str | None = None
+    probability: float | None = None  # that the label is right; it means the same at every exit
+    exit: int | None = None  # from 1
+    top_k: tuple[tuple[str, float], ...] = ()  # labels and probabilities, likeliest first
+    error: str | None = None
+
+    def as_dict(self) -> dict[str, Any]:
+        if self.error is not None:
+            return {"error": self.error}
+        fields = {"label": self.label, "probability": self.probability, "exit": self.exit}
+        ranked = [{"label": label, "probability": value} for label, value in self.top_k]
+        return {**fields, "top_k": ranked} if ranked else fields
+
+
+def softmax(scores: NDArray[np.floating], temperature: float) -> NDArray[np.floating]:
+    """Probabilities over the last axis."""
+    weights: NDArray[np.floating] = np.exp((scores - scores.max(-1, keepdims=True)) / temperature)
+    weights /= weights.sum(-1, keepdims=True)
+    return weights
