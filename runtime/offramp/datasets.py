@@ -45,6 +45,8 @@ class Dataset:
 
 def read_dataset(data: str | os.PathLike[str], purpose: Purpose) -> Dataset:
     """Read a folder of class folders, the split of a root that suits `purpose`, or a CSV list."""
+    if data == "":  # an unset shell variable, which Path would take for the current folder
+        raise DataError("The path of the data is empty. Give a folder or a CSV list.")
     source = Path(data)
     try:
         rows = list(_read_folder(source, purpose) if source.is_dir() else read_list(source))
@@ -71,14 +73,16 @@ def check_trainable(labels: Sequence[str]) -> None:
         found = f"only one class, {labels[0]!r}" if counts else "no readable images"
         raise DataError(f"The data has {found}. At least two classes are needed.")
     if lonely := sorted(label for label, count in counts.items() if count == 1):
-        raise DataError(f"Only one image in {_name_classes(lonely)}. Add more, or remove it.")
+        raise DataError(
+            f"Only one image is labelled {_name_some(lonely)}. Add images, or remove the class."
+        )
 
 
 def find_images(paths: Iterable[str | os.PathLike[str]]) -> Iterator[Path]:
     """Yield files as given, even missing ones, and the images under folders in sorted order."""
     walker = _Walker()
     for path in map(Path, paths):
-        yield from walker.images(path) if os.path.isdir(path) else [path]
+        yield from walker.images(path, seen=set()) if _is_folder(path) else [path]
     walker.report()
 
 
@@ -88,45 +92,92 @@ class _Walker:
     def __init__(self) -> None:
         self.skipped = 0
 
-    def children(self, folder: Path) -> Iterator[tuple[Path, bool]]:
-        """Yield each subfolder and image, and whether it is a folder."""
-        with os.scandir(folder) as scan:
-            entries = sorted(scan, key=lambda entry: (_composed(entry.name), entry.name))
-        for entry in entries:
-            path = folder / entry.name
-            if entry.name.startswith(".") or entry.name.lower() in _LITTER:
-                self.skipped += 1
-            elif (is_folder := os.path.isdir(path)) or is_image_file(path):
-                yield path, is_folder
-            else:
-                self.skipped += 1
+    def children(self, folder: Path) -> Iterator[Path]:
+        """List a folder now, and yield its subfolders and images as they are asked for."""
+        entries = sorted(folder.iterdir(), key=lambda path: (_composed(path.name), path.name))
+        return filter(self._keep, entries)
 
-    def images(self, folder: Path, seen: set[Path] | None = None) -> Iterator[Path]:
-        seen = set() if seen is None else seen
-        if folder.resolve() in seen:
+    def images(self, folder: Path, seen: set[Path]) -> Iterator[Path]:
+        """Yield the images under a folder. `seen` holds the real paths of the folders walked."""
+        if (real := folder.resolve()) in seen:
             return
-        seen.add(folder.resolve())
-        for path, is_folder in self.children(folder):
-            yield from self.images(path, seen) if is_folder else [path]
+        seen.add(real)
+        try:
+            children = self.children(folder)
+        except OSError:
+            yield folder  # whoever reads it reports the cause, and a long run goes on
+            return
+        for path in children:
+            yield from self.images(path, seen) if _is_folder(path) else [path]
 
     def report(self) -> None:
         if self.skipped:
-            logger.info("Skipped %d hidden or non-image entries.", self.skipped)
+            logger.info("Hidden or non-image entries skipped: %d", self.skipped)
+
+    def _keep(self, path: Path) -> bool:
+        if path.name.startswith(".") or path.name.lower() in _LITTER:
+            keep = False
+        elif _is_folder(path):
+            keep = not _leads_up(path)
+        else:  # a broken link may stand for a whole folder, so it is kept to be reported
+            keep = is_image_file(path) or not os.path.exists(path)  # noqa: PTH110
+        self.skipped += not keep
+        return keep
 
 
 def _read_folder(root: Path, purpose: Purpose) -> Iterator[Row]:
+    root = _choose_split(root, purpose)
     walker = _Walker()
-    folders = [path for path, is_folder in walker.children(root) if is_folder]
-    splits = {_SPLITS[f.name.lower()]: f for f in folders if f.name.lower() in _SPLITS}
-    if "train" in splits and len(splits) > 1:
-        root = next(splits[name] for name in _PREFERRED_SPLITS[purpose] if name in splits)
-        folders = [path for path, is_folder in walker.children(root) if is_folder]
+    folders: list[Path] = []
+    loose: list[Path] = []
+    for path in walker.children(root):
+        (folders if _is_folder(path) else loose).append(path)
+    if not folders:
+        raise DataError(
+            f"{root} has no class folders. Put each class's images in a folder with its name, "
+            "or give a CSV list with 'path' and 'label' columns."
+        )
+    if loose:
+        logger.warning("Left out, as in no class folder: %s", _name_some(list(map(str, loose))))
     for folder in folders:
-        paths = list(walker.images(folder, {root.resolve()}))
+        if folder.name != folder.name.encode(errors="replace").decode():
+            raise DataError(f"The name of class folder {str(folder)!a} is not UTF-8. Rename it.")
+        paths = list(walker.images(folder, seen=set()))
         if not paths and purpose == "fit":
             raise DataError(f"The class folder {folder} holds no images. Add some, or remove it.")
         yield from (Row(path, folder.name, None) for path in paths)
     walker.report()
+
+
+def _choose_split(root: Path, purpose: Purpose) -> Path:
+    """Return the split that suits `purpose`, or `root` itself if its folders are classes."""
+    folders = list(filter(_is_folder, _Walker().children(root)))
+    named = [folder for folder in folders if folder.name.lower() in _SPLITS]
+    splits = {_SPLITS[folder.name.lower()]: folder for folder in reversed(named)}
+    # A lone `train` beside `bus` and `car` is a class, and so is `valid` beside `invalid`.
+    if len(splits) < 2 and not (named and named == folders and _has_subfolders(named[0])):
+        return root
+    for name in _PREFERRED_SPLITS[purpose]:
+        if name in splits:
+            logger.info("Reading %s", splits[name])
+            return splits[name]
+    raise DataError(
+        f"{root} has no {_PREFERRED_SPLITS[purpose][0]}/ folder to {purpose} on. "
+        f"Add it, or name the folder to use, such as {named[0]}."
+    )
+
+
+def _has_subfolders(folder: Path) -> bool:
+    return any(map(_is_folder, _Walker().children(folder)))
+
+
+def _leads_up(path: Path) -> bool:
+    """Tell whether a link points at a folder above itself, and so at other classes or splits."""
+    return path.is_symlink() and path.parent.resolve().is_relative_to(path.resolve())
+
+
+def _is_folder(path: Path) -> bool:
+    return os.path.isdir(path)  # noqa: PTH112 (Path.is_dir raises on a forbidden or long path)
 
 
 def _check_one_label_each(dataset: Dataset) -> None:
@@ -137,9 +188,9 @@ def _check_one_label_each(dataset: Dataset) -> None:
             raise DataError(f"{path} is under two labels, {first!r} and {label!r}. Keep one.")
 
 
-def _name_classes(names: Sequence[str]) -> str:
-    more = f" and {len(names) - 5} more" if len(names) > 5 else ""
-    return f"class{'es' * (len(names) > 1)} {', '.join(map(repr, names[:5]))}{more}"
+def _name_some(names: Sequence[str]) -> str:
+    more = f" and {len(names) - 3} more" if len(names) > 3 else ""
+    return ", ".join(map(repr, names[:3])) + more
 
 
 def _composed(name: str) -> str:

@@ -106,6 +106,7 @@ def _open_stream(source: str | os.PathLike[str] | bytes) -> IO[bytes]:
     path = Path(source)
     status = path.stat()
     if stat.S_ISDIR(status.st_mode):
+        os.scandir(path).close()  # if the folder is forbidden, that is the cause to report
         raise ImageError("this is a folder, not an image file")
     if not stat.S_ISREG(status.st_mode):  # opening a pipe would wait for its writer
         raise ImageError("this is a pipe or a device, not an image file")
