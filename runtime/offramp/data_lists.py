@@ -54,7 +54,9 @@ def _records(stream: TextIO) -> Iterator[dict[str, str]]:
                 )
             for name in _COLUMNS:
                 if {"\n", "\0"} & set(record.get(name, "")):
-                    raise DataError(f"the {name} in line {line} is not one line; check its quotes")
+                    raise DataError(
+                        f"line {line} has a line break or a NUL in its {name}; check its quotes"
+                    )
                 if not record.get(name) and name != "group":
                     raise DataError(f"line {line} has no {name}; fill it in or delete the row")
             yield record

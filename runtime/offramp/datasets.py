@@ -59,8 +59,8 @@ def read_dataset(data: str | os.PathLike[str], purpose: Purpose) -> Dataset:
         raise DataError(f"{source} holds no labelled images.")
     dataset = Dataset(
         paths=[row.path for row in rows],
-        labels=[_composed(row.label) for row in rows],
-        groups=[row.group and _composed(row.group) for row in rows],
+        labels=[_one_spelling(row.label) for row in rows],
+        groups=[row.group and _one_spelling(row.group) for row in rows],
     )
     _check_one_label_each(dataset)
     return dataset
@@ -94,7 +94,7 @@ class _Walker:
 
     def children(self, folder: Path) -> Iterator[Path]:
         """List a folder now, and yield its subfolders and images as they are asked for."""
-        entries = sorted(folder.iterdir(), key=lambda path: (_composed(path.name), path.name))
+        entries = sorted(folder.iterdir(), key=lambda path: (_one_spelling(path.name), path.name))
         return filter(self._keep, entries)
 
     def images(self, folder: Path, seen: set[Path]) -> Iterator[Path]:
@@ -183,7 +183,10 @@ def _is_folder(path: Path) -> bool:
 def _check_one_label_each(dataset: Dataset) -> None:
     first_labels: dict[str, str] = {}
     for path, label in zip(dataset.paths, dataset.labels, strict=True):
-        first = first_labels.setdefault(os.path.realpath(path), label)
+        try:
+            first = first_labels.setdefault(os.path.realpath(path), label)
+        except UnicodeEncodeError:
+            raise DataError(f"This locale cannot spell {str(path)!a}. Set PYTHONUTF8=1.") from None
         if first != label:
             raise DataError(f"{path} is under two labels, {first!r} and {label!r}. Keep one.")
 
@@ -193,6 +196,6 @@ def _name_some(names: Sequence[str]) -> str:
     return ", ".join(map(repr, names[:3])) + more
 
 
-def _composed(name: str) -> str:
-    """Give an accented name one spelling: macOS stores the letter and its accent apart."""
-    return unicodedata.normalize("NFC", name)
+def _one_spelling(name: str) -> str:
+    """Spell alike what looks alike: macOS stores accents apart, and pasted text has odd spaces."""
+    return unicodedata.normalize("NFC", name).replace("\N{NO-BREAK SPACE}", " ")

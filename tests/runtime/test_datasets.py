@@ -61,8 +61,8 @@ def test_an_image_outside_the_class_folders_is_named(tmp_path, caplog):
 
 
 def test_unicode_forms_are_one_class(tmp_path):
-    make(tmp_path, f"{COMPOSED}/1.jpg", f"{DECOMPOSED}/2.jpg")
-    assert read_dataset(tmp_path, "fit").labels == [COMPOSED, COMPOSED]
+    make(tmp_path, f"{COMPOSED} 1/1.jpg", f"{DECOMPOSED}\N{NO-BREAK SPACE}1/2.jpg")
+    assert read_dataset(tmp_path, "fit").labels == [f"{COMPOSED} 1"] * 2
 
 
 def test_links_are_followed_and_loops_end(tmp_path):
