@@ -5,13 +5,12 @@ import os
 import stat
 import warnings
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from contextvars import ContextVar
 from pathlib import Path
 from typing import IO, TypeAlias
 
 import numpy as np
-import pillow_heif
 from numpy.typing import NDArray
 from PIL import Image, UnidentifiedImageError
 
@@ -45,8 +44,6 @@ _TOO_MANY_PIXELS = (
     f"the image is over the limit of {MAX_PIXELS // 10**6} megapixels, or {MAX_SIDE:,} pixels "
     "a side; shrink it first"
 )
-
-pillow_heif.register_heif_opener()
 
 
 def read_image(
@@ -115,7 +112,12 @@ def _open_stream(source: str | os.PathLike[str] | bytes) -> IO[bytes]:
 
 
 def _open_image(stream: IO[bytes]) -> Image.Image:
-    return Image.open(stream, formats=tuple(FORMATS))
+    with suppress(UnidentifiedImageError):
+        return Image.open(stream, formats=[name for name in FORMATS if name != "HEIF"])
+    import pillow_heif  # only now, as loading its codecs would slow every start
+
+    pillow_heif.register_heif_opener()
+    return Image.open(stream, formats=["HEIF"])
 
 
 def _check_bytes(count: int) -> None:

@@ -7,6 +7,7 @@ import zlib
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
+import pillow_heif
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 from PIL import ExifTags, Image, ImageCms
@@ -14,6 +15,8 @@ from PIL import ExifTags, Image, ImageCms
 from offramp import images
 from offramp.errors import ImageError
 from offramp.images import is_image_file, read_file, read_image
+
+pillow_heif.register_heif_opener()  # to write HEIF files
 
 RED, GREEN, BLUE, WHITE, BLACK = (255, 0, 0), (0, 255, 0), (0, 0, 255), (255,) * 3, (0,) * 3
 CORNERS = np.array([[RED, GREEN], [BLUE, WHITE]], np.uint8)
@@ -227,6 +230,16 @@ def test_paths_that_are_no_usable_file(tmp_path, read):
         with pytest.raises(ImageError, match=cause) as caught:
             read(tmp_path / name)
         assert str(tmp_path) not in str(caught.value)
+
+
+def test_heif_is_loaded_when_first_needed():
+    script = """
+import sys
+from offramp.images import read_image
+print("pillow_heif" in sys.modules, read_image(sys.stdin.buffer.read(), None).shape)
+"""
+    output = subprocess.check_output([sys.executable, "-c", script], input=encode(PICTURE, "HEIF"))
+    assert output.strip() == b"False (64, 96, 3)"
 
 
 def test_100_megapixels_are_read_quietly_and_the_host_is_still_warned(tmp_path):
