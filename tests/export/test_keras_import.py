@@ -146,6 +146,7 @@ def test_backbone_nested_in_a_mixed_precision_classifier(converted):
     assert operators(graph)["Transpose"] == 1
     tensors = notes(graph)["layers"]
     assert tensors["backbone"] == tensors["down"]
+    assert tensors["conv#2"] == graph.graph.output[0].name
     first = backbone.get_layer("conv")(images * 0.5 - 1)
     assert_close(np.moveaxis(run(graph, images, [tensors["conv"]])[0], 1, -1), first)
 
@@ -196,19 +197,22 @@ def test_size_is_noted_only_when_known(converted):
 
 
 def test_saved_model(tmp_path):
-    model = sequential(
-        layers.Conv2D(4, 3, activation="relu", name="stem"),
-        layers.Conv2D(8, 3, groups=2),
-        layers.BatchNormalization(),
-        layers.GlobalAveragePooling2D(),
-        layers.Dense(2),
-    )
+    def classifier(size):
+        backbone = residual_network(size)
+        x = layers.Conv2D(8, 3, groups=2, activation="relu", name="grouped")(backbone.output)
+        x = layers.Dense(2, name="scores")(layers.GlobalAveragePooling2D(name="pool")(x))
+        return keras.Model(backbone.input, x)
+
+    model, smaller = classifier((12, 20)), classifier((9, 9))
+    smaller.set_weights(model.get_weights())
     model.export(tmp_path, verbose=False)
     graph = convert(str(tmp_path))
     assert notes(graph)["input_size"] == [12, 20]
     assert operators(graph)["Transpose"] == 1
-    assert input_shape(graph) == [None, None, None, 3]
-    assert_close(run(graph, pictures(12, 20))[0], model(pictures(12, 20)))
+    named = [layer for layer, tensor in notes(graph)["layers"].items() if tensor]
+    assert named == ["conv", "conv_1", "inner_bn", "add", "down", "grouped", "pool", "scores"]
+    assert_layers_match(graph, model, pictures(12, 20))
+    assert_layers_match(graph, smaller, pictures(9, 9))
 
 
 def test_unconvertible_operator_is_named_with_its_layer(converted):
@@ -235,7 +239,7 @@ def test_wrong_conversion_is_caught(converted, monkeypatch):
 def test_lambda_layers_are_not_run(tmp_path, capsys, name):
     sequential(layers.Lambda(lambda x: print("ran") or x)).save(tmp_path / name)
     capsys.readouterr()
-    with pytest.raises(BackboneError, match="Lambda"):
+    with pytest.raises(BackboneError, match="holds Python code, such as a Lambda"):
         convert(str(tmp_path / name))
     assert "ran" not in "".join(capsys.readouterr()).split()
 
@@ -259,11 +263,11 @@ def test_misspelt_application_gets_the_nearest():
         convert("keras:inceptionresnet2")
 
 
-def test_failed_download(monkeypatch, tmp_path):
-    def offline(*args):
+def test_failed_download(monkeypatch):
+    def offline(*args, **kwargs):
         raise OSError("no route to host")
 
-    monkeypatch.setattr("keras.src.utils.file_utils.get_file", lambda *args, **kwargs: offline())
+    monkeypatch.setattr("keras.src.utils.file_utils.get_file", offline)
     with pytest.raises(BackboneError, match="Cannot load keras:VGG16: no route to host"):
         convert("keras:VGG16", (32, 32))
 

@@ -65,7 +65,7 @@ def _simplify(model: ir.Model, layers: list[str]) -> dict[str, str | None]:
     make_channels_first(graph)
     tensors = {layer: _own_tensor(graph.outputs.pop(0)) for layer in layers}
     _remove_unused_nodes(graph)
-    # Later edits need no fresh names if the tensors have their layers'.
+    # Of several layers that end in one tensor, the first names it.
     for layer, tensor in reversed(tensors.items()):
         if tensor:
             tensor.name = f"{layer}:output"
@@ -118,7 +118,7 @@ def _compare(proto: onnx.ModelProto, network: Network, *, free_size: bool) -> No
             if size != native:
                 return  # the network itself takes only one size
             raise BackboneError(
-                f"The backbone does not run at {height}x{width}. Give an --input-size that suits it."
+                f"The backbone does not run at {height}x{width}. Give its --input-size."
             ) from error
         try:
             session = ort.InferenceSession(

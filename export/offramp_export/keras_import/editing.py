@@ -16,7 +16,7 @@ def constant(graph: ir.Graph, contents: NDArray[Any]) -> ir.Value:
     """Add an initialiser. None may be removed until the rewrites end: their count names them."""
     name = f"constant_{len(graph.initializers)}"
     tensor = ir.tensor(contents.copy(), name=name)
-    value = ir.val(name, tensor.dtype, tensor.shape, const_value=tensor)
+    value = ir.val(name, tensor.dtype, contents.shape, const_value=tensor)
     graph.register_initializer(value)
     return value
 

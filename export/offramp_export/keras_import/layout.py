@@ -123,21 +123,32 @@ def _reduce(graph: ir.Graph, node: ir.Node) -> ir.Value | None:
 
 
 def _reshape(graph: ir.Graph, node: ir.Node) -> ir.Value | None:
-    """Squeeze-and-excitation turns pooled channels back into a 1 × 1 map."""
-    flatten, shape = producer(node.inputs[0], "Flatten"), node.outputs[0].shape
-    vector = node.inputs[0].shape if node.inputs[0] else None
-    if not (vector and shape and vector.rank() == 2 and shape[1:] == (1, 1, vector[1])):
+    return _channel_vector_as_map(graph, node) or _dense_layer_on_map(graph, node)
+
+
+def _channel_vector_as_map(graph: ir.Graph, node: ir.Node) -> ir.Value | None:
+    """Squeeze-and-excitation turns a vector of channels back into a 1 × 1 map."""
+    vector, shape = node.inputs[0], node.outputs[0].shape
+    if not (vector and vector.shape and vector.shape.rank() == 2 and shape):
         return None
-    if flatten and producer(pooled := flatten.inputs[0], "GlobalAveragePool") and pooled:
-        return _to_last(node, pooled)
-    axes = constant(graph, np.array([2, 3]))
-    return _to_last(node, insert(node, "Unsqueeze", [node.inputs[0], axes]))
+    if shape[1:] != (1, 1, vector.shape[1]):
+        return None
+    flatten = producer(vector, "Flatten")
+    if flatten and (pool := producer(flatten.inputs[0], "GlobalAveragePool")):
+        return _to_last(node, pool.outputs[0])
+    return _to_last(node, insert(node, "Unsqueeze", [vector, constant(graph, np.array([2, 3]))]))
 
 
-def _matmul(graph: ir.Graph, node: ir.Node) -> ir.Value | None:
-    """A dense layer on a feature map, as in ConvNeXt, is a 1 × 1 convolution."""
-    first, weights = channels_first(node.inputs[0]), array(node.inputs[1])
-    if not first or weights is None or weights.ndim != 2:
+def _dense_layer_on_map(graph: ir.Graph, node: ir.Node) -> ir.Value | None:
+    """ConvNeXt's dense layers are traced as Reshape, MatMul, Reshape: a 1 × 1 convolution."""
+    matmul = producer(node.inputs[0], "MatMul")
+    if not (matmul and (rows := producer(matmul.inputs[0], "Reshape"))):
+        return None
+    first, weights = channels_first(rows.inputs[0]), array(matmul.inputs[1])
+    source, shape = rows.inputs[0], node.outputs[0].shape
+    if not (first and source and source.shape and shape) or weights is None:
+        return None
+    if weights.shape != (source.shape[3], *shape[3:]):
         return None
     kernel = constant(graph, weights.T[:, :, None, None])
     return _to_last(node, insert(node, "Conv", [first, kernel], kernel_shape=(1, 1)))
@@ -155,7 +166,6 @@ RULES: dict[str, Callable[[ir.Graph, ir.Node], ir.Value | None]] = {
     **dict.fromkeys((*ELEMENTWISE, "Concat"), _elementwise),
     **dict.fromkeys(("ReduceMax", "ReduceMean", "ReduceMin", "ReduceSum"), _reduce),
     "Identity": _identity,
-    "MatMul": _matmul,
     "Pad": _pad,
     "Reshape": _reshape,
     "Shape": _shape,

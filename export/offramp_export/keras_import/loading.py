@@ -55,12 +55,12 @@ def load(spec: str, size: Size | None) -> Network:
         raise BackboneError(f"Cannot load {spec}: {summary(error)}") from error
 
 
-def summary(error: Exception) -> str:
+def summary(error: Exception, limit: int | None = 300) -> str:
     """The last cause's first line, since Keras wraps it in pages of configuration."""
     while isinstance(cause := error.__cause__ or error.__context__, TypeError | ValueError):
         error = cause
     lines = str(error).strip().splitlines()
-    return lines[0][:300] if lines else type(error).__name__
+    return lines[0][:limit] if lines else type(error).__name__
 
 
 def _application(name: str, size: Size | None) -> Network:
@@ -92,9 +92,17 @@ def _preset(handle: str, size: Size | None) -> Network:
 
 
 def _keras_file(path: Path, size: Size | None) -> Network:
-    model = keras.saving.load_model(
-        path, custom_objects=_application_layers(), compile=False, safe_mode=True
-    )
+    try:
+        model = keras.saving.load_model(
+            path, custom_objects=_application_layers(), compile=False, safe_mode=True
+        )
+    except (ValueError, TypeError) as error:
+        if "safe_mode" not in summary(error, limit=None):
+            raise
+        raise BackboneError(
+            f"{path} holds Python code, such as a Lambda layer, which Offramp does not run.\n"
+            "If you trust it, load it in Keras and write a SavedModel with model.export(FOLDER)."
+        ) from error
     return _keras_network(model, size)
 
 

@@ -1,15 +1,19 @@
 """Trace a network and translate it operator by operator, with every layer as an output."""
 
+import re
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from functools import partial
+from itertools import chain, count
 from typing import Any
+from unittest.mock import patch
 
 import numpy as np
 import onnx
 import onnx_ir as ir
 import tensorflow as tf
 from tf2onnx import optimizer, tf_loader, tfonnx
+from tf2onnx.rewriter import conv_dilations_rewriter
 
 from offramp.errors import BackboneError
 from offramp_export.keras_import.editing import constant, insert, redirect
@@ -36,9 +40,10 @@ def trace(network: Network, size: Size | None) -> tuple[ir.Model, list[str]]:
         tf.TensorSpec(shape, tf.float32, name="images")
     )
     model = _translate(function)
+    layers = list(recorded) or _output_scopes(model.graph)
     _rewrite_erfc(model.graph)
-    _refuse_foreign_operators(model.graph, list(recorded))
-    return model, list(recorded)
+    _refuse_foreign_operators(model.graph, layers)
+    return model, layers
 
 
 @contextmanager
@@ -48,8 +53,9 @@ def _recording(layers: list[Any], recorded: dict[str, Any]) -> Iterator[None]:
     def call_and_record(layer: Any, call: Any, /, *args: Any, **kwargs: Any) -> Any:
         output = call(*args, **kwargs)
         if tf.is_symbolic_tensor(output) and output.graph is graph:
-            # Nested models may use a name twice.
-            recorded[layer.path if layer.name in recorded else layer.name] = output
+            # A name recurs if a layer is shared, or if nested models both use it.
+            names = chain([layer.name], (f"{layer.name}#{number}" for number in count(2)))
+            recorded[next(name for name in names if name not in recorded)] = output
         return output
 
     calls = [(layer, layer.call) for layer in layers]
@@ -67,7 +73,7 @@ def _translate(function: Any) -> ir.Model:
     inputs = [function.inputs[0].name]
     outputs = [tensor.name for tensor in function.outputs]
     frozen = _inline_xla_calls(tf_loader.from_function(function, inputs, outputs), inputs, outputs)
-    with tf.Graph().as_default() as tf_graph:
+    with tf.Graph().as_default() as tf_graph, _same_padding_with_dilation():
         tf.import_graph_def(frozen, name="")
         graph = tfonnx.process_tf_graph(
             tf_graph, continue_on_error=True, opset=OPSET, input_names=inputs, output_names=outputs
@@ -88,6 +94,42 @@ def _inline_xla_calls(frozen: Any, inputs: list[str], outputs: list[str]) -> Any
             del item.attr[key]
     with tf.Graph().as_default():
         return tf_loader.tf_optimize(inputs, outputs, frozen)
+
+
+def _same_padding_with_dilation() -> AbstractContextManager[Any]:
+    """Let tf2onnx turn SpaceToBatch, Conv, BatchToSpace back into one dilated convolution.
+
+    At a free size it declines to, only because ONNX Runtime needs that padding spelt out.
+    """
+    recognise = conv_dilations_rewriter.determine_pad_mode
+    return patch.object(
+        conv_dilations_rewriter, "determine_pad_mode", lambda pads: recognise(pads) or "SAME"
+    )
+
+
+def _output_scopes(graph: ir.Graph) -> list[str]:
+    """A SavedModel's layers live on as name scopes. Make each one's last tensor an output."""
+    scopes = {
+        node.outputs[0]: [
+            scope for scope in (node.name or "").split("/")[:-1] if "PartitionedCall" not in scope
+        ][1:]  # the outermost is the model's
+        for node in graph
+    }
+    # Keras 3 appends a counter to every layer's scope, and TensorFlow's own have none.
+    counted = re.compile(r"(.+)_\d+")
+    if all(counted.fullmatch(path[0]) for path in scopes.values() if path):
+        scopes = {
+            value: [match[1] for match in map(counted.fullmatch, path) if match]
+            for value, path in scopes.items()
+        }
+    ends: dict[str, ir.Value] = {}
+    for value, path in scopes.items():
+        for scope in reversed(path):
+            ends.pop(scope, None)  # keeps them in the order in which they end
+            ends[scope] = value
+    for position, value in enumerate(ends.values()):
+        graph.outputs.insert(position, value)
+    return list(ends)
 
 
 def _rewrite_erfc(graph: ir.Graph) -> None:
