@@ -56,7 +56,9 @@ class Cascade:
                 scores, confidence, activation = self._executor.run(stage, rows)
                 if not np.isfinite(scores).all():
                     raise ModelError(f"Stage {stage + 1} gave a score that is not a finite number.")
-                for row, (waiting, value) in enumerate(zip(group, confidence.tolist(), strict=True)):
+                for row, (waiting, value) in enumerate(
+                    zip(group, confidence.tolist(), strict=True)
+                ):
                     if value > threshold:  # Eq. 3
                         yield Answer(waiting.ticket, stage, scores[row])
                     else:

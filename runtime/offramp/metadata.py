@@ -39,18 +39,18 @@ class Origin(msgspec.Struct, frozen=True):
     method: str
     head: str
     reference: str
-    reference_milliseconds: float
     device: str
     threads: int
     batch_size: int
     seed: int
     offramp_version: str
+    backbone_milliseconds: float = 0  # an image, through the whole network in FP32
+    model_milliseconds: float = 0  # and through the chain, as it was exported
 
 
 class StageInfo(msgspec.Struct, frozen=True, kw_only=True):
     # The same in every stage of a model.
     format_version: int = FORMAT_VERSION
-    export_id: str
     stage_count: Annotated[int, msgspec.Meta(gt=0)]
     weights_sha256: str
     classes: tuple[str, ...]
@@ -58,21 +58,24 @@ class StageInfo(msgspec.Struct, frozen=True, kw_only=True):
     batchable: bool  # false where the backbone only computes one image at a time
     origin: Origin
     rule: str
-    alpha: float
-    estimated_loss: float
 
     # This stage's own.
     stage: int  # from 1
     exit: str
     precision: str
     from_image: bool  # or from the previous stage's activation
-    milliseconds: float  # an image, where the model was planned
     known_scores: tuple[float, ...]  # for `known_image`
     known_tolerance: float  # on the root mean square of the difference
-    threshold: float | None  # None lets no image leave; the last stage answers whatever it gets
-    temperature: Annotated[float, msgspec.Meta(gt=0)]
-    share: float  # of the calibration images that left here
-    accuracy: float | None  # on those images, out of fold
+    milliseconds: float = 0  # an image, where the model was exported
+
+    # Set by each calibration.
+    export_id: str = ""
+    alpha: float = 0
+    estimated_loss: float = 0  # of the whole model against the reference
+    threshold: float | None = None  # None lets no image leave, except at the last stage
+    temperature: Annotated[float, msgspec.Meta(gt=0)] = 1
+    share: float = 0  # of the calibration images that left here
+    accuracy: float | None = None  # on those images, out of fold
 
 
 def known_image(size: tuple[int, int]) -> NDArray[np.uint8]:

@@ -1,0 +1,89 @@
+"""Find images that are too alike to test each other: video frames, bursts, crops of one photo.
+
+Distances are judged against the image's own class, since what is alike for holiday photos is
+ordinary for solar cells.
+"""
+
+import math
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+from numpy.typing import NDArray
+from scipy.sparse import coo_array
+from scipy.sparse.csgraph import connected_components
+
+from offramp_calibrate.evidence import UNKNOWN, Floats, Integers
+
+_SAME_FRAME = 0.3  # of the class's usual distance between outlines
+_SAME_SCENE = 0.85  # of the distance at which an unrelated nearest neighbour is expected
+_NEAR, _FAR = 12, 24  # ranks of neighbours that are taken to be unrelated
+_ROWS = 1024  # of a distance matrix at a time
+
+Pair = tuple[int, int]
+
+
+def find_groups(
+    classes: Integers,
+    outlines: NDArray[np.uint8],
+    named_groups: Sequence[frozenset[bytes]],
+    features: Floats | None = None,
+) -> Integers:
+    """A group number for each image, from its packed outline bits and its unit-length features."""
+    pairs = list(_sharing_a_name(named_groups))
+    for rows in (np.flatnonzero(classes == each) for each in np.unique(classes)):
+        if len(rows) < 3:
+            continue
+        bits = np.unpackbits(outlines[rows], axis=1).astype(np.float32)
+        signs = (2 * bits - 1) / math.sqrt(bits.shape[1])
+        usual = _distances_at(signs, [round(0.75 * (len(rows) - 1))])[:, 0]
+        found = [*_closer_than(signs, _SAME_FRAME * usual)]
+        if features is not None:
+            found += _closer_than(features[rows], _SAME_SCENE * _expected_nearest(features[rows]))
+        pairs += [(rows[a], rows[b]) for a, b in found]
+    first, second = np.array(pairs, np.int64).reshape(-1, 2).T
+    links = coo_array((np.ones(len(first), bool), (first, second)), (len(classes),) * 2)
+    return np.asarray(connected_components(links, directed=False)[1])
+
+
+def likely_classes(labels: Integers, features: Floats) -> Integers:
+    """The labels, with each unlabelled image in the class of the labelled one most like it."""
+    known = labels != UNKNOWN
+    classes, examples = labels.copy(), features[known]
+    for start in range(0, np.count_nonzero(~known), _ROWS):
+        rows = np.flatnonzero(~known)[start : start + _ROWS]
+        classes[rows] = labels[known][(features[rows] @ examples.T).argmax(axis=1)]
+    return classes
+
+
+def _sharing_a_name(named_groups: Sequence[frozenset[bytes]]) -> Iterator[Pair]:
+    first: dict[bytes, int] = {}
+    for row, names in enumerate(named_groups):
+        yield from ((first.setdefault(name, row), row) for name in names)
+
+
+def _expected_nearest(vectors: Floats) -> Floats:
+    """Distance grows as a power of a neighbour's rank: follow that from two far ranks back to 1."""
+    far = min(_FAR, len(vectors) - 1)
+    near = min(_NEAR, math.floor(0.7 * far))
+    at_near, at_far = _distances_at(vectors, [near, far]).clip(1e-9).T
+    power = np.median(np.log(at_far / at_near)) / math.log(far / near)
+    return np.asarray(at_near / near**power)
+
+
+def _distances_at(vectors: Floats, ranks: list[int]) -> Floats:
+    """Each vector's cosine distance to its neighbours of some ranks; rank 0 is itself."""
+    return np.vstack([np.partition(block, ranks)[:, ranks] for _, block in _distances(vectors)])
+
+
+def _closer_than(vectors: Floats, limits: Floats) -> Iterator[Pair]:
+    for start, block in _distances(vectors):
+        close = block < np.minimum(limits[start : start + _ROWS, np.newaxis], limits)
+        # A few dozen links hold a group together; all those of a long video would not fit.
+        for row, others in enumerate(close, start):
+            columns = np.flatnonzero(others)
+            yield from ((row, int(column)) for column in columns[:: max(1, len(columns) // 32)])
+
+
+def _distances(vectors: Floats) -> Iterator[tuple[int, Floats]]:
+    for start in range(0, len(vectors), _ROWS):
+        yield start, 1 - vectors[start : start + _ROWS] @ vectors.T

@@ -1,0 +1,112 @@
+"""Score a model on labelled images. It needs nothing beyond the runtime."""
+
+import logging
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from offramp.datasets import Dataset
+from offramp.decoding import decode_all
+from offramp.errors import DataError, ImageError
+from offramp.folder import CALIBRATION
+from offramp.model import Model
+from offramp.progress import track
+from offramp_calibrate.evidence import Floats, Integers, shares
+from offramp_calibrate.record import Record
+from offramp_calibrate.samples import class_numbers, hash_of
+
+log = logging.getLogger(__name__)
+
+_BINS = 10
+
+
+@dataclass(frozen=True)
+class Evaluation:
+    """Parallel arrays over the images that could be read."""
+
+    model: Model
+    paths: list[Path]
+    labels: Integers
+    answers: Integers
+    leaves: Integers  # the exit, from 0
+    probabilities: Floats
+    unreadable: int
+    seen_in_training: int
+
+    def summary(self) -> dict[str, Any]:
+        right = self.answers == self.labels
+        at_exit = [self.leaves == index for index in range(len(self.model.stages))]
+        return {
+            "images": len(right),
+            "accuracy": float(right.mean()),
+            "macro_accuracy": macro_accuracy(self.labels, self.answers),
+            "exit_shares": shares(self.leaves, len(at_exit)).tolist(),
+            "exit_accuracies": [float(right[at].mean()) if at.any() else None for at in at_exit],
+            "calibration_error": calibration_error(self.probabilities, right),
+            "exit_calibration_errors": [
+                calibration_error(self.probabilities[at], right[at]) if at.any() else None
+                for at in at_exit
+            ],
+            "unreadable": self.unreadable,
+            "seen_in_training": self.seen_in_training,
+        }
+
+
+def evaluate(model: Model, dataset: Dataset) -> Evaluation:
+    labels = class_numbers(dataset.labels, model.classes)
+    fitted, rows, seen = _fitted_hashes(model), [], []
+
+    def readable() -> Iterator[NDArray[np.uint8]]:
+        ahead = 2 * model.device.batch_size
+        decoded = decode_all(dataset.paths, model.recipe, model.device.threads, ahead)
+        for row, pixels in enumerate(track(decoded, "Evaluating", len(labels))):
+            if isinstance(pixels, ImageError):
+                log.warning("Skipped %s: %s", dataset.paths[row], pixels)
+            else:
+                rows.append(row)
+                seen.append(hash_of(pixels) in fitted)
+                yield pixels
+
+    predictions = list(model.predict_many(readable()))
+    if not predictions:
+        raise DataError("None of the images could be read.")
+    if any(seen):
+        log.warning("The heads were fitted on %d of these images, which flatters them.", sum(seen))
+    return Evaluation(
+        model,
+        [dataset.paths[row] for row in rows],
+        labels[rows],
+        class_numbers([prediction.label for prediction in predictions], model.classes),
+        np.array([prediction.exit for prediction in predictions]) - 1,
+        np.array([prediction.probability for prediction in predictions]),
+        unreadable=len(labels) - len(rows),
+        seen_in_training=sum(seen),
+    )
+
+
+def class_accuracies(labels: Integers, answers: Integers) -> dict[int, float]:
+    """The recall of each class that has images."""
+    return {
+        int(each): float(np.mean(answers[labels == each] == each)) for each in np.unique(labels)
+    }
+
+
+def macro_accuracy(labels: Integers, answers: Integers) -> float:
+    return float(np.mean(list(class_accuracies(labels, answers).values())))
+
+
+def calibration_error(probabilities: Floats, right: NDArray[np.bool_]) -> float:
+    """The mean gap between probability and accuracy, over ten equal ranges of probability."""
+    bins = np.minimum(probabilities * _BINS, _BINS - 1).astype(int)
+    return float(np.abs(np.bincount(bins, probabilities - right)).sum() / len(right))
+
+
+def _fitted_hashes(model: Model) -> set[bytes]:
+    if not (model.folder / CALIBRATION).exists():
+        return set()
+    record = Record.load(model.folder, model.stages[0])
+    return set(record.hashes[record.fitted].tolist())

@@ -1,0 +1,92 @@
+"""What the exits answered on images that their heads had not seen: all that a rule needs."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, fields, replace
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+Floats = NDArray[np.floating]
+Integers = NDArray[np.integer]
+
+UNKNOWN = -1  # a label that nobody gave, or an answer that the reference was not asked for
+_KEPT_SCORES = 5
+
+CONFIDENCES: dict[str, Callable[[Floats], Floats]] = {
+    "margin": lambda ranked: ranked[:, 0] - ranked[:, 1],
+    "top": lambda ranked: ranked[:, 0],
+}
+"""Confidence measures, of images × classes scores that are sorted from best to worst."""
+
+
+@dataclass(frozen=True, eq=False)
+class Outcomes:
+    """One exit's results. Only the best few scores are kept, so 1,000 classes stay small."""
+
+    classes: Integers  # images × few, best first
+    scores: Floats  # of those classes
+    others: Floats  # the mean score of the remaining classes
+    confidence: Floats
+
+    @classmethod
+    def of(cls, scores: Floats, confidence: str) -> "Outcomes":
+        ranking = np.argsort(-scores, axis=1, kind="stable")
+        ranked = np.take_along_axis(scores, ranking, axis=1).astype(np.float32)
+        kept, others = ranked[:, :_KEPT_SCORES], ranked[:, _KEPT_SCORES:]
+        mean = others.sum(axis=1) / max(1, others.shape[1])
+        classes = ranking[:, :_KEPT_SCORES].astype(np.int32)
+        return cls(classes, kept.copy(), mean, CONFIDENCES[confidence](ranked).copy())
+
+    @cached_property
+    def answers(self) -> Integers:
+        return self.classes[:, 0].copy()
+
+    @cached_property
+    def surest_first(self) -> Integers:
+        return np.argsort(-self.confidence, kind="stable")
+
+    def take(self, rows: NDArray[np.bool_]) -> "Outcomes":
+        return Outcomes(*(array[rows] for array in self._arrays()))
+
+    @classmethod
+    def join(cls, parts: Sequence["Outcomes"]) -> "Outcomes":
+        return cls(*map(np.concatenate, zip(*(part._arrays() for part in parts), strict=True)))
+
+    def _arrays(self) -> list[NDArray[Any]]:
+        return [getattr(self, field.name) for field in fields(self)]
+
+
+@dataclass(frozen=True)
+class Evidence:
+    labels: Integers  # UNKNOWN for unlabelled images
+    groups: Integers  # near-duplicates share one, and count as one image
+    reference: Integers  # its answers
+    exits: Sequence[Outcomes]
+    last_is_reference: bool
+    mimics_classifier: bool = False  # the labels are the last exit's answers, as with --keep-head
+
+    def with_exits(self, exits: Sequence[Outcomes], last_is_reference: bool) -> "Evidence":
+        return replace(self, exits=exits, last_is_reference=last_is_reference)
+
+    def against_last_exit(self, rows: NDArray[np.bool_]) -> "Evidence":
+        """Some of the images, with the last exit for their reference."""
+        exits = [exit.take(rows) for exit in self.exits]
+        labels, groups = self.labels[rows], self.groups[rows]
+        return Evidence(labels, groups, exits[-1].answers, exits, True, self.mimics_classifier)
+
+
+def route(exits: Sequence[Outcomes], thresholds: Sequence[float]) -> tuple[Integers, Integers]:
+    """Where each image leaves, from 0, and its answer. There is no threshold for the last exit."""
+    answers = exits[-1].answers
+    leaves = np.full(len(answers), len(exits) - 1)
+    for index in reversed(range(len(exits) - 1)):
+        passes = exits[index].confidence > thresholds[index]
+        leaves = np.where(passes, index, leaves)
+        answers = np.where(passes, exits[index].answers, answers)
+    return leaves, answers
+
+
+def shares(leaves: Integers, exits: int) -> Floats:
+    return np.bincount(leaves, minlength=exits) / len(leaves)

@@ -1,0 +1,56 @@
+"""calibration.npz: what it takes to set thresholds again without the backbone."""
+
+import zipfile
+from dataclasses import dataclass, fields
+from pathlib import Path
+
+import numpy as np
+from numpy.typing import NDArray
+
+from offramp.errors import ModelError
+from offramp.folder import CALIBRATION
+from offramp.metadata import StageInfo
+from offramp_calibrate.evidence import Evidence, Integers, Outcomes
+
+_EVIDENCE = ("labels", "groups", "reference", "last_is_reference", "mimics_classifier")
+
+
+@dataclass(frozen=True)
+class Record:
+    """Every image that the model has met. It holds no path and no pixels."""
+
+    hashes: NDArray[np.bytes_]
+    outlines: NDArray[np.uint8]
+    classes: Integers  # the label, or the likeliest one, within which duplicates are sought
+    group_names: NDArray[np.bytes_]  # digests of the data list's groups, empty for none
+    fitted: NDArray[np.bool_]  # whether the heads were fitted on the image
+    evidence: Evidence  # on those of the images that have out-of-fold scores
+
+    def save(self, folder: Path, export_id: str) -> None:
+        arrays = {name: getattr(self, name) for name in _IMAGES}
+        arrays |= {name: getattr(self.evidence, name) for name in _EVIDENCE}
+        for number, exit in enumerate(self.evidence.exits, 1):
+            arrays |= {f"exit_{number}_{name}": getattr(exit, name) for name in _OUTCOMES}
+        np.savez_compressed(folder / CALIBRATION, export_id=export_id, **arrays)
+
+    @classmethod
+    def load(cls, folder: Path, stage: StageInfo) -> "Record":
+        path = folder / CALIBRATION
+        try:
+            with np.load(path, allow_pickle=False) as arrays:
+                if arrays["export_id"] != stage.export_id:
+                    raise ModelError(f"{path} belongs to another export or calibration.")
+                exits = [
+                    Outcomes(*(arrays[f"exit_{number}_{name}"] for name in _OUTCOMES))
+                    for number in range(1, stage.stage_count + 1)
+                ]
+                evidence = Evidence(exits=exits, **{name: arrays[name][()] for name in _EVIDENCE})
+                return cls(evidence=evidence, **{name: arrays[name] for name in _IMAGES})
+        except (FileNotFoundError, EOFError, KeyError, ValueError, zipfile.BadZipFile) as error:
+            raise ModelError(
+                f"{path} is missing or damaged. Prediction does without it; this needs it."
+            ) from error
+
+
+_IMAGES = [field.name for field in fields(Record) if field.name != "evidence"]
+_OUTCOMES = [field.name for field in fields(Outcomes)]

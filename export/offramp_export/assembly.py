@@ -1,0 +1,143 @@
+"""From a chosen plan to a model folder."""
+
+from collections.abc import Sequence
+from functools import partial
+from importlib.metadata import version
+from pathlib import Path
+
+import numpy as np
+from msgspec.structs import replace
+
+from offramp.devices import Device
+from offramp.executors import open_executor, run_every_stage
+from offramp.folder import WEIGHTS, sha256_of, stage_path
+from offramp.metadata import Origin, StageInfo, known_image
+from offramp.progress import track
+from offramp.stage_files import write_stage
+from offramp.timing import time_steps
+from offramp_calibrate.evidence import UNKNOWN, Floats
+from offramp_calibrate.record import Record
+from offramp_calibrate.rules import RULES
+from offramp_calibrate.samples import Picture, group_names_of, outlines_of, pixels_of
+from offramp_calibrate.settings import calibrated
+from offramp_export.costs import chain
+from offramp_export.exits import Exit
+from offramp_export.features import Extractor
+from offramp_export.finishing import check_against_heads, rehearsal
+from offramp_export.head_graphs import HeadGraph, head_graph
+from offramp_export.options import Options
+from offramp_export.selection import Choice
+from offramp_export.stages import from_image, share_weights, stage_graphs
+
+_CHECKED_IMAGES = 32
+# Of the scores' usual spread. Other kernels round a few INT8 activations the other way, and the
+# layers after them amplify that; a kernel that is wrong moves the scores by their whole spread.
+_TOLERANCE = 0.3
+
+
+def write_model(
+    folder: Path,
+    choice: Choice,
+    extractor: Extractor,
+    pictures: Sequence[Picture],
+    classes: tuple[str, ...],
+    options: Options,
+    device: Device,
+) -> tuple[StageInfo, ...]:
+    exits, parts = choice.exits, options.parts
+    checked = np.unique(np.linspace(0, len(pictures) - 1, _CHECKED_IMAGES).astype(int))
+    heads, expected = _fit_heads(choice, extractor, pictures, parts.head, checked.tolist())
+    graphs = stage_graphs(extractor, exits, heads, len(classes), RULES[parts.rule].confidence)
+    share_weights(graphs, folder)
+    paths = [stage_path(folder, number) for number in range(1, len(exits) + 1)]
+    for path, graph in zip(paths, graphs, strict=True):
+        path.write_bytes(graph.SerializeToString())
+
+    executor, restarts = open_executor(paths, device), from_image(exits)
+    image = known_image(extractor.recipe.size)
+    known = [output.scores[0].tolist() for output in run_every_stage(executor, restarts, [image])]
+    origin = Origin(
+        backbone=extractor.backbone.name,
+        method=options.method,
+        head=parts.head,
+        reference=str(choice.reference),
+        device=device.kind,
+        threads=device.threads,
+        batch_size=device.batch_size,
+        seed=options.seed,
+        offramp_version=version("offramp"),
+    )
+    shared = partial(
+        StageInfo,
+        stage_count=len(exits),
+        weights_sha256=sha256_of(folder / WEIGHTS),
+        classes=classes,
+        preprocessing=extractor.recipe,
+        batchable=extractor.backbone.batchable,
+        origin=origin,
+        rule=parts.rule,
+    )
+    drafts = [
+        shared(
+            stage=index + 1,
+            exit=exit.name,
+            precision=exit.precision,
+            from_image=restarts[index],
+            known_scores=tuple(known[index]),
+            known_tolerance=_tolerance(expected[index]),
+        )
+        for index, exit in enumerate(exits)
+    ]
+    stages = calibrated(drafts, choice.evidence, options.alpha)
+
+    stream, count = rehearsal(executor, stages, device)
+    whole = Exit(extractor.backbone.cuts[-1], extractor.backbone.size)
+    every_stage = partial(run_every_stage, executor, restarts, [image] * device.batch_size)
+    laps, (total,), (baseline,) = time_steps(
+        [every_stage, stream, chain(extractor, [whole], len(classes), device)], seconds=1
+    )
+    origin = replace(
+        origin, backbone_milliseconds=baseline / device.batch_size, model_milliseconds=total / count
+    )
+    stages = tuple(
+        replace(stage, origin=origin, milliseconds=lap / device.batch_size)
+        for stage, lap in zip(stages, laps, strict=True)
+    )
+    for path, graph, stage in zip(paths, graphs, stages, strict=True):
+        write_stage(path, graph.SerializeToString(), stage)
+    _record(choice, pictures).save(folder, stages[0].export_id)
+
+    images = list(pixels_of([pictures[row] for row in checked], extractor.recipe, device))
+    check_against_heads(folder, device, images, expected)
+    return stages
+
+
+def _fit_heads(
+    choice: Choice, extractor: Extractor, pictures: Sequence[Picture], kind: str, rows: list[int]
+) -> tuple[list[HeadGraph], list[Floats]]:
+    """Each exit's head, fitted on every labelled image, and its scores on some rows."""
+    graphs: list[HeadGraph] = []
+    scores = []
+    exits = track(choice.exits, "Fitting heads", len(choice.exits))
+    for exit, penalty in zip(exits, choice.penalties, strict=True):
+        features = extractor.read(exit, pictures)
+        if exit.cut.gives == "features":
+            head = choice.trainer.fit(features, kind, penalty)
+            graphs.append(head_graph(head))
+            scores.append(head.scores(features[rows]))
+        else:
+            graphs.append(lambda graph, logits: logits)
+            scores.append(features[rows])
+    return graphs, scores
+
+
+def _tolerance(scores: Floats) -> float:
+    spread = np.std(scores - scores.mean(axis=1, keepdims=True))
+    return _TOLERANCE * float(spread) + 1e-4
+
+
+def _record(choice: Choice, pictures: Sequence[Picture]) -> Record:
+    hashes = np.array([picture.hash for picture in pictures])
+    fitted = choice.trainer.labels != UNKNOWN
+    names = group_names_of(pictures)
+    return Record(hashes, outlines_of(pictures), choice.classes, names, fitted, choice.evidence)

@@ -1,0 +1,204 @@
+"""A backbone: one ONNX graph with named cuts, and the recipe for its input."""
+
+import difflib
+import hashlib
+import json
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+import onnx
+from numpy.typing import NDArray
+
+from offramp.errors import BackboneError, UsageError
+from offramp.extras import needs_extra
+from offramp_export.cuts import LAST, Cut, find_cuts
+from offramp_export.graphs import SHAPE_READERS, nodes_behind
+from offramp_export.onnx_import import (
+    ImageInput,
+    find_image_input,
+    read_onnx,
+    standardise,
+    with_free_batch,
+)
+from offramp_export.probes import Probe, Shape
+
+Size = tuple[int, int]
+
+
+class Geometry(NamedTuple):
+    """What a stage must know about the backbone at one input size."""
+
+    shapes: dict[str, Shape]  # of each cut's tensor, without the batch axis
+    shape_readings: dict[str, tuple[NDArray[np.int64], NDArray[np.int64]]]
+    """Each Shape or Size node's output as (a, b), standing for a × batch size + b."""
+
+
+@dataclass
+class Backbone:
+    name: str
+    model: onnx.ModelProto
+    image: ImageInput
+    size: Size  # native
+    cuts: list[Cut]
+    batchable: bool
+    layers: Mapping[str, str | None]  # every name in the original, in order, and its tensor
+    normalisation: Mapping[str, object] | None  # what a named backbone brings
+    _geometries: dict[Size, Geometry | None] = field(default_factory=dict)
+
+    @cached_property
+    def digest(self) -> str:
+        """Of the computation up to the last cut."""
+        return hashlib.sha256(
+            "".join(self._digests[c.tensor] for c in self.cuts).encode()
+        ).hexdigest()
+
+    @property
+    def classifier_digest(self) -> str:
+        return self._digests[self.model.graph.output[0].name]
+
+    @cached_property
+    def _digests(self) -> dict[str, str]:
+        """Of each tensor's computation, whatever names a converter happened on."""
+        numbers = {self.image.name: "image"}
+        for weight in self.model.graph.initializer:
+            values = onnx.numpy_helper.to_array(weight)
+            numbers[weight.name] = f"{values.shape}{hashlib.sha256(values.tobytes()).hexdigest()}"
+        for node in self.model.graph.node:
+            attributes = sorted(attribute.SerializeToString() for attribute in node.attribute)
+            recipe = (node.op_type, [numbers.get(name) for name in node.input], attributes)
+            number = hashlib.sha256(repr(recipe).encode()).hexdigest()
+            numbers.update({name: f"{number}:{i}" for i, name in enumerate(node.output)})
+        return numbers
+
+    def cut(self, name: str) -> Cut:
+        if name == LAST:
+            return self.cuts[-1]
+        by_tensor = {cut.tensor: cut for cut in self.cuts}
+        if cut := by_tensor.get(self.layers.get(name) or name):
+            return cut
+        if name in self.layers:
+            problem = f"The network does not split at {name!r}: it lies inside a block or a head."
+            nearest = self._cuts_around(name)
+        else:
+            problem = f"The backbone has no layer {name!r}."
+            nearest = difflib.get_close_matches(name, [cut.name for cut in self.cuts], 3, 0)
+        raise UsageError(
+            f"{problem} Nearest valid exits: {', '.join(nearest)}. `offramp exits` lists them all."
+        )
+
+    def scaled(self, side: int) -> Size:
+        """The input size with the native shape whose shorter side is `side`."""
+        height, width = (round(length * side / min(self.size)) for length in self.size)
+        return height, width
+
+    def geometry(self, size: Size) -> Geometry | None:
+        """None if the graph cannot take that size."""
+        if size not in self._geometries:
+            self._geometries[size] = self._measure(size)
+        return self._geometries[size]
+
+    def _measure(self, size: Size) -> Geometry | None:
+        batch = 2 if self.batchable else 1
+        try:
+            shapes, one = self._probe.run(1, size)
+            batch_shapes, two = self._probe.run(batch, size)
+        except BackboneError:
+            return None
+        if any(
+            0 in shape or batch_shapes[name] != (batch, *shape[1:])
+            for name, shape in shapes.items()
+        ):
+            return None
+        slopes = {name: np.subtract(two[name], one[name], dtype=np.int64) for name in one}
+        readings = {name: (slope, one[name] - slope) for name, slope in slopes.items()}
+        return Geometry({name: shape[1:] for name, shape in shapes.items()}, readings)
+
+    @cached_property
+    def _probe(self) -> Probe:
+        trunk = nodes_behind(self.model.graph.node, [self.cuts[-1].tensor])
+        inside = {self.image.name, *(name for node in trunk for name in node.output)}
+        readings = [
+            node.output[0]
+            for node in self.model.graph.node
+            if node.op_type in SHAPE_READERS and node.input[0] in inside
+        ]
+        return Probe(self.model, self.image, [cut.tensor for cut in self.cuts], readings)
+
+    def _cuts_around(self, layer: str) -> list[str]:
+        ends = {cut.tensor: cut.name for cut in self.cuts if cut.ends_block}
+        tensors, position = list(self.layers.values()), list(self.layers).index(layer)
+        before = [ends[tensor] for tensor in tensors[:position] if tensor in ends]
+        after = [ends[tensor] for tensor in tensors[position:] if tensor in ends]
+        return [*before[-1:], *after[:1]] or [LAST]
+
+
+def load_backbone(spec: str | Path, input_size: Size | None = None) -> Backbone:
+    """Load a Keras application or preset, a Keras file, a SavedModel or an ONNX file."""
+    spec, is_named = str(spec), str(spec).startswith("keras:") or "://" in str(spec)
+    if not is_named and not Path(spec).exists():
+        raise BackboneError(
+            f"There is no file {spec}. A backbone is an .onnx, .keras or .h5 file, a SavedModel "
+            "folder, keras:APPLICATION or hf://OWNER/PRESET."
+        )
+    if not is_named and Path(spec).suffix.lower() == ".onnx":
+        model = read_onnx(Path(spec))
+    else:
+        with needs_extra("tensorflow"):
+            from offramp_export.keras_import import convert
+        model = convert(spec, input_size)
+    return from_onnx(model, spec if is_named else Path(spec).name, input_size)
+
+
+def from_onnx(model: onnx.ModelProto, name: str, input_size: Size | None = None) -> Backbone:
+    notes = {
+        entry.key.removeprefix("offramp."): json.loads(entry.value)
+        for entry in model.metadata_props
+        if entry.key.startswith("offramp.")
+    }
+    image = find_image_input(model)
+    size = input_size or image.size or tuple(notes.get("input_size", ()))
+    if len(size) != 2:
+        raise UsageError("The backbone does not fix its input size. Give --input-size, as in 224.")
+    layers = notes.get("layers") or {
+        alias: node.output[0]
+        for node in model.graph.node
+        for alias in filter(None, (node.name, node.output[0]))
+    }
+    model, batchable = _batched(standardise(model, image), image, size)
+    names = (
+        {tensor: layer for layer, tensor in reversed(layers.items())} if "layers" in notes else {}
+    )
+    cuts = find_cuts(model, image, size, 2 if batchable else 1)
+    cuts = [replace(cut, name=names.get(cut.tensor, cut.tensor)) for cut in cuts]
+    return Backbone(name, model, image, size, cuts, batchable, layers, notes.get("normalisation"))
+
+
+def _batched(model: onnx.ModelProto, image: ImageInput, size: Size) -> tuple[onnx.ModelProto, bool]:
+    """The model in a form that takes any batch size, if it has one, and whether it has."""
+    output, traced = model.graph.output[0].name, image.batch or 1
+    probe = Probe(model, image, values=[output])
+    expected = probe.run(traced, size)[1][output].astype(np.float32)
+
+    def takes_any_batch(candidate: Probe) -> bool:
+        try:
+            got = candidate.run(traced + 2, size)[1][output].astype(np.float32)
+        except BackboneError:
+            return False
+        if not expected.ndim or got.shape != (traced + 2, *expected.shape[1:]):
+            return False
+        return np.allclose(got[:traced], expected, rtol=0, atol=1e-3 * np.abs(expected).max())
+
+    if takes_any_batch(probe):
+        return model, True
+    freed = with_free_batch(model, traced)
+    if takes_any_batch(Probe(freed, image, values=[output])):
+        return freed, True
+    if traced > 1:
+        raise BackboneError(
+            f"The backbone only computes batches of {traced}. Export it with a free batch size."
+        )
+    return model, False

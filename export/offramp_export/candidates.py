@@ -1,0 +1,57 @@
+"""Which exits are worth a look: cuts × input sizes × precisions."""
+
+import logging
+from collections.abc import Sequence
+from dataclasses import replace
+
+from offramp.devices import Device
+from offramp.timing import time_steps
+from offramp_export.backbones import Backbone, Size
+from offramp_export.costs import chain
+from offramp_export.cuts import Cut, evenly_spaced
+from offramp_export.exits import Exit
+from offramp_export.features import Extractor
+
+log = logging.getLogger(__name__)
+
+_CUTS = 12
+_SIZE_SHARES = (2 / 7, 3 / 7, 4 / 7, 5 / 7)  # of the native side: 64, 96, 128 and 160 of 224
+_STRIDE = 32
+_LEAST_SPEED_UP = 1.1
+_FAST_PRECISION = {"cpu": "int8", "cuda": "fp16"}
+
+
+def candidate_cuts(backbone: Backbone) -> list[Cut]:
+    """Block ends spread over the work, closer together in the deep layers that answer best."""
+    return evenly_spaced(backbone.cuts, [(k / _CUTS) ** 0.7 for k in range(1, _CUTS + 1)])
+
+
+def smaller_sizes(backbone: Backbone, least: int) -> list[Size]:
+    """Sides differ from the native one by whole strides, so the layers meet edges as they know them."""
+    native = min(backbone.size)
+    sides = {native - _STRIDE * round(native * (1 - share) / _STRIDE) for share in _SIZE_SHARES}
+    sizes = [backbone.scaled(side) for side in sorted(sides) if least <= side < native]
+    usable = [size for size in sizes if backbone.geometry(size)]
+    if sizes and not usable:
+        log.info("The backbone only runs at its native size, so its exits differ in depth alone.")
+    return usable
+
+
+def faster_precision(extractor: Extractor, device: Device) -> str | None:
+    """INT8 on a CPU and FP16 on a GPU, if this backbone does run faster in it."""
+    fast, backbone = _FAST_PRECISION[device.kind], extractor.backbone
+    if backbone.image.dtype == "float16":
+        return None
+    whole = Exit(backbone.cuts[-1], backbone.size)
+    chains = [
+        chain(extractor, [exit], 2, device) for exit in in_precisions([whole], ["fp32", fast])
+    ]
+    (slow_time,), (fast_time,) = time_steps(chains, 0.5)
+    log.info(
+        "%s runs the backbone at %.1f times the speed of FP32.", fast.upper(), slow_time / fast_time
+    )
+    return fast if slow_time > _LEAST_SPEED_UP * fast_time else None
+
+
+def in_precisions(exits: Sequence[Exit], precisions: Sequence[str]) -> list[Exit]:
+    return [replace(exit, precision=precision) for precision in precisions for exit in exits]

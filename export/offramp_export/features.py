@@ -1,0 +1,154 @@
+"""Pooled features of images at exits: one pass for each lane, and none that the cache has seen."""
+
+import logging
+from collections.abc import Iterable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
+
+import numpy as np
+import onnx
+import onnxruntime
+from numpy.typing import NDArray
+
+from offramp.decoding import batched
+from offramp.devices import Device
+from offramp.errors import BackboneError
+from offramp.executors import IMAGE
+from offramp.metadata import Recipe
+from offramp.progress import track
+from offramp.sessions import open_session
+from offramp_calibrate.samples import Picture, pixels_of
+from offramp_export.backbones import Backbone
+from offramp_export.cache import Cache, FeatureTable, digest_of, writing
+from offramp_export.cuts import Cut
+from offramp_export.exits import Exit, lanes_of
+from offramp_export.graphs import untyped
+from offramp_export.precision import Network, to_fp16, to_int8
+from offramp_export.slicing import Slice
+
+log = logging.getLogger(__name__)
+
+_VERSION = 1  # raise it when decoding, preprocessing, quantisation or pooling changes any number
+_RANGE_IMAGES = 32
+_SHARD_IMAGES = 256
+
+
+class Extractor:
+    def __init__(
+        self,
+        backbone: Backbone,
+        recipe: Recipe,
+        pooling: str,
+        device: Device,
+        cache: Cache,
+        pictures: Sequence[Picture],
+        inner_cuts: Iterable[Cut] = (),
+    ) -> None:
+        """INT8 takes its ranges from `pictures`, and must not fuse `inner_cuts` away."""
+        self.backbone, self.recipe, self.pooling = backbone, recipe, pooling
+        self.device = device if backbone.batchable else replace(device, batch_size=1)
+        self._cache, self._pictures, self._inner_cuts = cache, pictures, list(inner_cuts)
+        digest = digest_of(_VERSION, backbone.digest, recipe)
+        self._networks = {"fp32": Network(backbone, recipe, "fp32", backbone.model, digest)}
+
+    def network(self, precision: str) -> Network:
+        if precision not in self._networks:
+            fp32 = self._networks["fp32"]
+            model, variant = self._int8() if precision == "int8" else (to_fp16(self.backbone), "")
+            digest = digest_of(fp32.digest, precision, variant)
+            self._networks[precision] = Network(
+                self.backbone, self.recipe, precision, model, digest
+            )
+        return self._networks[precision]
+
+    def extract(self, exits: Iterable[Exit], pictures: Sequence[Picture]) -> None:
+        for lane in lanes_of(exits):
+            self._extract_lane(lane, pictures)
+
+    def read(self, exit: Exit, pictures: Sequence[Picture]) -> NDArray[np.float32]:
+        """Images × features, of an exit that has been extracted."""
+        return self._table(exit).read([picture.hash for picture in pictures])
+
+    def _extract_lane(self, exits: list[Exit], pictures: Sequence[Picture]) -> None:
+        wanted = {picture.hash for picture in pictures}
+        lacking = {exit: wanted - self._table(exit).known() for exit in exits}
+        exits = [exit for exit in exits if lacking[exit]]
+        if not exits:
+            return
+        size, precision = exits[0].lane
+        graph = Slice(self.network(precision), size, None, exits[-1].cut)
+        outputs = [untyped(graph.features(exit.cut, self.pooling)) for exit in exits]
+        missing = set().union(*lacking.values())
+        todo = [picture for picture in pictures if picture.hash in missing]
+        results = self._run(graph.model([graph.input], outputs), todo)
+        results = track(results, f"Features at {min(size)} px, {precision}", len(todo))
+        for shard in batched(zip(todo, results, strict=True), _SHARD_IMAGES):
+            hashes = [picture.hash for picture, _ in shard]
+            for column, exit in enumerate(exits):
+                features = np.stack([result[column] for _, result in shard])
+                if not np.isfinite(features).all():
+                    raise NonFiniteFeatures(
+                        f"The backbone overflows at {exit}. Check --preprocess and --precision."
+                    )
+                self._table(exit).add(hashes, features)
+
+    def _run(
+        self, graph: onnx.ModelProto, pictures: Sequence[Picture]
+    ) -> Iterator[tuple[NDArray[np.float32], ...]]:
+        """Each picture's outputs. A CPU does more with a batch a thread than with shared batches."""
+        workers = self.device.threads if self.device.kind == "cpu" else 1
+        session = open_session(graph.SerializeToString(), replace(self.device, threads=1))
+        batches = batched(pixels_of(pictures, self.recipe, self.device), self.device.batch_size)
+        with ThreadPoolExecutor(workers) as pool:
+            for group in batched(batches, 4 * workers):
+                for outputs in pool.map(lambda b: session.run(None, {IMAGE: np.stack(b)}), group):
+                    yield from zip(*outputs, strict=True)
+
+    def _table(self, exit: Exit) -> FeatureTable:
+        network = self.network(exit.precision).digest
+        key: tuple[object, ...] = (
+            network,
+            exit.cut.position,
+            exit.size,
+            self.pooling,
+            self.device.kind,
+        )
+        if exit.cut.gives != "features":
+            key += (self.backbone.classifier_digest,)
+        return FeatureTable(self._cache.entry(*key))
+
+    def _int8(self) -> tuple[onnx.ModelProto, str]:
+        """The quantised graph, and a digest of the images that set its ranges.
+
+        Earlier ranges are kept while all their images are still in the data set. So adding images
+        repeats no pass, and an image that was taken out, say for testing, leaves no trace.
+        """
+        inner = [cut.position for cut in self._inner_cuts]
+        folder = self._cache.entry(self._networks["fp32"].digest, "ranges", inner)
+        by_hash = {picture.hash: picture for picture in self._pictures}
+        count = min(_RANGE_IMAGES, len(by_hash))
+        earlier = (path.read_bytes().split() for path in sorted(folder.glob("*.txt")))
+        usable = (used for used in earlier if len(used) == count and by_hash.keys() >= set(used))
+        hashes = next(usable, sorted(by_hash)[:count])
+        variant = digest_of(hashes, inner, onnxruntime.__version__)
+        with writing(folder / f"{variant}.txt") as scratch:
+            scratch.write_bytes(b"\n".join(hashes))
+        # The same numbers under other tensor names need a graph of their own.
+        names = sorted(name for node in self.backbone.model.graph.node for name in node.output)
+        path = folder / f"{digest_of(variant, names)}.onnx"
+        if not path.exists():
+            log.info("Quantising the backbone.")
+            inputs = list(self._range_inputs([by_hash[image] for image in hashes]))
+            with writing(path) as scratch:
+                onnx.save(to_int8(self.backbone, inputs, self._inner_cuts), scratch, "protobuf")
+        return onnx.load(path), variant
+
+    def _range_inputs(self, pictures: Sequence[Picture]) -> Iterator[NDArray[np.generic]]:
+        """What the backbone's first layer sees of each picture, at the native size."""
+        graph = Slice(self._networks["fp32"], self.backbone.size, None, self.backbone.cuts[0])
+        model = graph.model([graph.input], [untyped(self.backbone.image.name)])
+        return (tensor[np.newaxis] for (tensor,) in self._run(model, pictures))
+
+
+class NonFiniteFeatures(BackboneError):
+    """An activation overflowed, which in FP16 only rules that precision out."""

@@ -1,0 +1,88 @@
+"""A set of images on which exits are scored, out of fold."""
+
+from collections.abc import Iterable, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from offramp.progress import track
+from offramp_calibrate.duplicates import find_groups, likely_classes
+from offramp_calibrate.evaluation import macro_accuracy
+from offramp_calibrate.evidence import UNKNOWN, Evidence, Integers, Outcomes
+from offramp_calibrate.heads import Scaling, Trainer
+from offramp_calibrate.rules import RULES
+from offramp_calibrate.samples import Picture, outlines_of
+from offramp_export.cuts import evenly_spaced
+from offramp_export.exits import Exit
+from offramp_export.features import Extractor
+from offramp_export.options import Options
+
+_LIKENESS_DEPTH = 0.7  # deep enough to ignore a shift, shallow enough to tell two cats apart
+
+
+class Scored(NamedTuple):
+    outcomes: Outcomes
+    penalty: float
+    accuracy: float  # the mean of overall and macro
+    misfit: float
+
+
+class Panel:
+    def __init__(
+        self,
+        extractor: Extractor,
+        pictures: Sequence[Picture],
+        labels: Integers,
+        class_count: int,
+        options: Options,
+        exits: Iterable[Exit],
+    ) -> None:
+        """The labelled pictures come first. `exits` are extracted in the pass that finds groups."""
+        self.extractor, self.pictures, self._options = extractor, pictures, options
+        backbone = extractor.backbone
+        likeness = Exit(evenly_spaced(backbone.cuts, [_LIKENESS_DEPTH])[0], backbone.size)
+        extractor.extract([likeness, *exits], pictures)
+        features = extractor.read(likeness, pictures)
+        features = Scaling.of(features).apply(features)
+        self.classes = likely_classes(labels, features)
+        named = [picture.groups for picture in pictures]
+        groups = find_groups(self.classes, outlines_of(pictures), named, features)
+        self.trainer = Trainer(labels, groups, class_count, not options.keep_head, options.seed)
+        # The heads have as good as seen an unlabelled near-duplicate of a labelled image.
+        self._counted = (labels != UNKNOWN) | ~np.isin(groups, groups[labels != UNKNOWN])
+
+    def score(self, head: str, penalties: dict[Exit, Sequence[float]]) -> dict[Exit, Scored]:
+        """Score each exit at the best of its penalties."""
+        self.extractor.extract(penalties, self.pictures)
+        exits = track(penalties, "Scoring exits", len(penalties))
+        return {exit: self._score(exit, head, penalties[exit]) for exit in exits}
+
+    def evidence(self, reference: Scored) -> Evidence:
+        """With the reference as its only exit."""
+        labels, groups = self.trainer.labels[self._counted], self.trainer.groups[self._counted]
+        outcomes = reference.outcomes
+        return Evidence(labels, groups, outcomes.answers, [outcomes], True, self._options.keep_head)
+
+    def _score(self, exit: Exit, head: str, penalties: Sequence[float]) -> Scored:
+        features, trainer = self.extractor.read(exit, self.pictures), self.trainer
+        is_classifier = exit.cut.gives != "features"
+        fits = [features] if is_classifier else trainer.out_of_fold(features, head, penalties)
+        tried = ((trainer.misfit(s), p, s) for p, s in zip(penalties, fits, strict=False))
+        misfit, penalty, scores = min(tried, key=lambda fit: fit[0])
+        outcomes = Outcomes.of(scores[self._counted], RULES[self._options.parts.rule].confidence)
+        labels = trainer.labels[trainer.labels != UNKNOWN]
+        answers = outcomes.answers[: len(labels)]
+        accuracy = (np.mean(answers == labels) + macro_accuracy(labels, answers)) / 2
+        return Scored(outcomes, penalty, float(accuracy), misfit)
+
+
+def screening_rows(labels: Integers, most: int, seed: int) -> Integers:
+    """About `most` labelled rows, as even over the classes as can be, and as many unlabelled."""
+    order = np.random.default_rng(seed).permutation(len(labels))
+    ranks = np.empty(len(labels), np.int64)
+    for label in np.unique(labels):
+        members = order[labels[order] == label]
+        ranks[members] = range(len(members))
+    labelled = np.sort(ranks[labels != UNKNOWN])
+    each = max(4, labelled[most]) if len(labelled) > most else len(labels)
+    return np.flatnonzero(ranks < np.where(labels == UNKNOWN, most, each))

@@ -1,0 +1,149 @@
+"""`offramp predict`, `offramp inspect` and `offramp bench`."""
+
+import csv
+import json
+import sys
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import click
+import msgspec
+
+from offramp.benchmark import benchmark
+from offramp.datasets import find_images, read_dataset
+from offramp.decoding import decode_all
+from offramp.errors import DataError, ImageError, UsageError
+from offramp.folder import read_folder
+from offramp.model import load
+from offramp.options import device_options, json_option, model_argument
+from offramp.predictions import Prediction
+from offramp.progress import track
+from offramp.terminal import percent, print_model, print_table, printable
+
+_BENCH_IMAGES = 1000
+_PER_STAGE = ("exit", "precision", "from_image", "threshold", "share", "accuracy", "milliseconds")
+_PER_MODEL = ("format_version", "export_id", "classes", "alpha", "rule", "estimated_loss")
+
+Printer = Callable[[Path, Prediction], object]
+
+
+@click.command("predict")
+@model_argument
+@click.argument("inputs", nargs=-1, required=True, metavar="FILE_OR_FOLDER...")
+@json_option
+@click.option("--csv", "as_csv", is_flag=True, help="Print CSV.")
+@click.option("--top-k", type=click.IntRange(min=1), help="Also list the K likeliest labels.")
+@device_options()
+def predict_command(
+    model: str,
+    inputs: tuple[str, ...],
+    as_json: bool,
+    as_csv: bool,
+    top_k: int | None,
+    **device: Any,
+) -> int:
+    """Classify images, one line each, in order."""
+    if as_json and as_csv:
+        raise UsageError("Choose one of --json and --csv.")
+    opened = load(model, **device)
+    paths = list(find_images(inputs))
+    if not paths:
+        raise DataError(f"There are no images in {', '.join(inputs)}.")
+    top_k = min(top_k or 0, len(opened.classes))
+    show = _print_json if as_json else _csv_printer(top_k) if as_csv else _print_text
+    predictions = opened.predict_many(paths, top_k)
+    if not sys.stdout.isatty():  # on a terminal, the lines themselves show progress
+        predictions = track(predictions, "Predicting", len(paths))
+    failed = False
+    for path, prediction in zip(paths, predictions, strict=True):
+        show(path, prediction)
+        failed |= prediction.error is not None
+    sys.stdout.flush()  # here, where a closed pipe ends the program quietly
+    return int(failed)
+
+
+def _print_json(path: Path, prediction: Prediction) -> None:
+    print(json.dumps({"path": str(path), **prediction.as_dict()}))
+
+
+def _print_text(path: Path, prediction: Prediction) -> None:
+    if prediction.error is not None:
+        cells = [f"error: {prediction.error}"]
+    else:
+        ranked = prediction.top_k or [(prediction.label, prediction.probability)]
+        cells = [cell for label, value in ranked for cell in (str(label), f"{value:.3f}")]
+        cells.append(f"exit {prediction.exit}")
+    print(*map(printable, [str(path), *cells]), sep="\t")
+
+
+def _csv_printer(top_k: int) -> Printer:
+    writer = csv.writer(sys.stdout, lineterminator="\n")
+    others = [f"{name}_{rank}" for rank in range(2, top_k + 1) for name in ("label", "probability")]
+    writer.writerow(["path", "label", "probability", "exit", "error", *others])
+
+    def write(path: Path, p: Prediction) -> None:
+        rest = [cell for pair in p.top_k[1:] for cell in pair] or [None] * len(others)
+        writer.writerow(map(_as_text, [str(path), p.label, p.probability, p.exit, p.error, *rest]))
+
+    return write
+
+
+def _as_text(cell: object) -> object:
+    """A spreadsheet runs a cell that starts like a formula, unless an apostrophe precedes it."""
+    if not isinstance(cell, str):
+        return cell
+    return "'" * cell.lstrip().startswith(("=", "+", "-", "@")) + printable(cell)
+
+
+@click.command("inspect")
+@model_argument
+@json_option
+def inspect_command(model: str, as_json: bool) -> None:
+    """Check a model's files, and show its classes, exits and thresholds."""
+    stages = read_folder(Path(model))
+    first, recipe = stages[0], stages[0].preprocessing
+    if as_json:
+        summary = {name: getattr(first, name) for name in (*_PER_MODEL, "preprocessing", "origin")}
+        summary["stages"] = [
+            {name: getattr(stage, name) for name in _PER_STAGE} for stage in stages
+        ]
+        print(json.dumps(msgspec.to_builtins(summary)))
+        return
+    print(printable(f"Backbone: {first.origin.backbone}, with {first.origin.head} heads"))
+    print(printable(f"Input: {recipe.height} × {recipe.width} {recipe.colours}, {recipe.fit}"))
+    print(printable(f"Classes ({len(first.classes)}): {', '.join(first.classes)}"))
+    print_model(stages)
+
+
+@click.command("bench")
+@model_argument
+@click.option("--data", required=True, help="A folder of images, labelled or not, or a CSV list.")
+@json_option
+@device_options(planning=True)
+def bench_command(
+    model: str, data: str, as_json: bool, batch_size: int | None, **device: Any
+) -> None:
+    """Time a model and each of its stages. Use images that it was not fitted on."""
+    opened = load(model, batch_size=batch_size or 1, **device)
+    paths = (
+        list(find_images([data])) if Path(data).is_dir() else read_dataset(data, "evaluate").paths
+    )
+    spread = paths[:: 1 + len(paths) // _BENCH_IMAGES]
+    decoded = decode_all(spread, opened.recipe, opened.device.threads, ahead=16)
+    images = [image for image in decoded if not isinstance(image, ImageError)]
+    if not images:
+        raise DataError(f"There are no readable images in {data}.")
+    result = benchmark(opened, images)
+    if as_json:
+        print(json.dumps(result))
+        return
+    rows = [
+        [each["exit"], percent(each["share"]), f"{each['ms']:.2f}"] for each in result["stages"]
+    ]
+    print_table(["stage", "share leaving", "ms an image"], rows)
+    print(
+        "{mean_ms:.2f} ms an image, {images_per_second:.0f} a second, over {images} images "
+        "({device}, {threads} threads).\nA batch of {batch_size}: median {median_batch_ms:.2f} ms, "
+        "99th percentile {p99_batch_ms:.2f} ms.".format(**result)
+    )

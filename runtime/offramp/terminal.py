@@ -1,0 +1,61 @@
+"""Results for people to read, on standard output."""
+
+import re
+from collections.abc import Sequence
+from itertools import accumulate
+
+from offramp.metadata import StageInfo
+
+# Control codes, direction overrides, and the stand-ins for a file name's undecodable bytes.
+_UNPRINTABLE = re.compile("[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
+
+
+def printable(text: str) -> str:
+    """The text, with whatever a terminal would obey spelt out."""
+    return _UNPRINTABLE.sub(lambda match: ascii(match[0])[1:-1], text)
+
+
+def print_table(header: Sequence[str], rows: Sequence[Sequence[str]]) -> None:
+    """Plain columns that never wrap or cut a name, so that they can be copied and piped."""
+    lines = [[printable(cell) for cell in row] for row in (header, *rows)]
+    widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
+    for line in lines:
+        print("  ".join(map(str.ljust, line, widths)).rstrip())
+
+
+def percent(share: float | None) -> str:
+    return "-" if share is None else f"{share:.1%}"
+
+
+def print_model(stages: Sequence[StageInfo], with_speed: bool = True) -> None:
+    first, origin = stages[0], stages[0].origin
+    rows = [
+        [
+            str(stage.stage),
+            stage.exit,
+            stage.precision,
+            _threshold(stage),
+            percent(stage.share),
+            percent(stage.accuracy),
+            f"{cost:.2f}",
+        ]
+        for stage, cost in zip(stages, accumulate(s.milliseconds for s in stages), strict=True)
+    ]
+    print_table(["", "exit", "precision", "threshold", "share", "accuracy", "ms to here"], rows)
+    print(
+        f"Estimated loss: {100 * first.estimated_loss:.2f} points against "
+        f"{printable(origin.reference)}; alpha {first.alpha:g}, rule {printable(first.rule)}."
+    )
+    if with_speed:
+        print(
+            f"Speed-up at export: {origin.backbone_milliseconds / origin.model_milliseconds:.1f}× "
+            f"({origin.model_milliseconds:.2f} ms an image, against "
+            f"{origin.backbone_milliseconds:.2f} for the whole FP32 network; "
+            f"{printable(origin.device)}, {origin.threads} threads, batch {origin.batch_size})."
+        )
+
+
+def _threshold(stage: StageInfo) -> str:
+    if stage.stage == stage.stage_count:
+        return "-"
+    return "closed" if stage.threshold is None else f"{stage.threshold:.3f}"
