@@ -1,0 +1,117 @@
+"""Decode requests' images on a few threads, and feed them to the cascade on one."""
+
+import itertools
+import math
+import queue
+import threading
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from offramp.cascade import Answer, Batch
+from offramp.decoding import batched
+from offramp.images import _decoding, _open_image, _open_stream, read_image
+from offramp.model import Model
+from offramp.server.limits import PixelBudget
+
+Upload = bytes | NDArray[np.uint8]
+"""A file's contents, or pixels. Never text, which `read_image` would open as a path."""
+
+
+class _Job(NamedTuple):
+    pixels: NDArray[np.uint8]
+    answer: Future[Answer]
+
+
+class Batcher:
+    """A batch is whatever gathered while the last one ran: there is no timer to wait for."""
+
+    def __init__(self, model: Model, max_pixels: int, on_batch: Callable[[int], None]) -> None:
+        self._model = model
+        self._on_batch = on_batch
+        self._budget = PixelBudget(max_pixels)
+        self._decoders = ThreadPoolExecutor(model.device.threads, "offramp-decode")
+        self._jobs: queue.SimpleQueue[_Job | None] = queue.SimpleQueue()
+        self._worker = threading.Thread(target=self._work, name="offramp-cascade", daemon=True)
+
+    def __enter__(self) -> "Batcher":
+        self._worker.start()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        """Answer every image that was submitted, then stop."""
+        self._decoders.shutdown()
+        self._jobs.put(None)
+        self._worker.join()
+
+    @property
+    def running(self) -> bool:
+        return self._worker.is_alive()
+
+    def submit(self, image: Upload) -> Future[Answer]:
+        answer: Future[Answer] = Future()
+        answer.set_running_or_notify_cancel()  # from here on it cannot be cancelled under us
+        self._decoders.submit(self._decode, image, answer)
+        return answer
+
+    def _decode(self, image: Upload, answer: Future[Answer]) -> None:
+        recipe = self._model.recipe
+        try:
+            with self._budget.hold(_count_pixels(image)):
+                self._jobs.put(_Job(read_image(image, recipe.size, recipe.fit), answer))
+        except Exception as error:
+            answer.set_exception(_without_frames(error))
+
+    def _work(self) -> None:
+        while first := self._jobs.get():
+            self._run(self._gather(first))
+
+    def _gather(self, first: _Job) -> Iterator[list[_Job]]:
+        """Batches for as long as images are waiting, so a device can regroup their survivors."""
+        waiting = itertools.chain([first], iter(self._poll, None))
+        for jobs in batched(waiting, self._model.device.batch_size):
+            self._on_batch(len(jobs))
+            yield jobs
+
+    def _poll(self) -> _Job | None:
+        if self._jobs.empty():  # only this thread takes jobs, so `get` cannot block
+            return None
+        if (job := self._jobs.get()) is None:
+            self._jobs.put(None)  # the order to stop is for `_work`
+        return job
+
+    def _run(self, groups: Iterable[list[_Job]]) -> None:
+        unanswered: dict[int, _Job] = {}
+        tickets = itertools.count()
+
+        def admit(jobs: list[_Job]) -> Batch:
+            numbered = {next(tickets): job for job in jobs}
+            unanswered.update(numbered)
+            return {ticket: job.pixels for ticket, job in numbered.items()}
+
+        try:
+            for answer in self._model.answers(map(admit, groups)):
+                unanswered.pop(answer.ticket).answer.set_result(answer)
+        except Exception as error:
+            for job in unanswered.values():
+                if len(unanswered) == 1:
+                    job.answer.set_exception(error)
+                else:  # alone, so that only the image at fault fails
+                    self._run([[job]])
+
+
+def _count_pixels(image: Upload) -> int:
+    """From the header alone."""
+    if isinstance(image, np.ndarray):
+        return math.prod(image.shape[:2])
+    with _decoding(), _open_stream(image) as stream, _open_image(stream) as opened:
+        return opened.width * opened.height
+
+
+def _without_frames(error: Exception) -> Exception:
+    """A traceback would keep a half-decoded image alive after its room was given back."""
+    error.__cause__ = error.__context__ = None
+    return error.with_traceback(None)

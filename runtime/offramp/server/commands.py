@@ -1,0 +1,88 @@
+"""`offramp serve`."""
+
+import ipaddress
+import logging
+import os
+import signal
+import socket
+from pathlib import Path
+from typing import Any
+
+import click
+import uvicorn
+
+from offramp.errors import OfframpError, UsageError
+from offramp.model import load
+from offramp.options import device_options, model_argument
+from offramp.server.app import create_app
+from offramp.server.limits import Limits
+
+logger = logging.getLogger(__name__)
+
+_POSITIVE = click.IntRange(min=1)
+
+
+@click.command("serve")
+@model_argument
+@click.option("--host", default="127.0.0.1", help="The address to listen on.")
+@click.option("--port", type=click.IntRange(0, 65535), default=8000, help="0 takes a free one.")
+@click.option("--name", help="The model's name in URLs.  [default: its folder's name]")
+@click.option(
+    "--max-body-mb",
+    type=_POSITIVE,
+    default=Limits.body_bytes // 2**20,
+    help="The largest request, in MiB, before and after decompression.",
+)
+@click.option(
+    "--max-queue",
+    type=_POSITIVE,
+    default=Limits.queue,
+    help="The most images accepted and not yet answered.",
+)
+@click.option(
+    "--max-megapixels",
+    type=_POSITIVE,
+    default=Limits.pixels // 10**6,
+    help="The largest image, and the most that is decoded at once.",
+)
+@device_options()
+def serve_command(
+    model: str,
+    host: str,
+    port: int,
+    name: str | None,
+    max_body_mb: int,
+    max_queue: int,
+    max_megapixels: int,
+    **device: Any,
+) -> None:
+    """Serve a model over HTTP: plain uploads, and the Open Inference Protocol v2."""
+    if name is not None and (not name or "/" in name):
+        raise UsageError("--name is one part of a URL, so it cannot be empty or hold a slash.")
+    opened = load(model, **device)
+    name = name or Path(os.path.normpath(opened.folder)).name
+    app = create_app(opened, name, Limits(max_body_mb * 2**20, max_queue, max_megapixels * 10**6))
+    server = uvicorn.Server(
+        uvicorn.Config(app, lifespan="on", ws="none", log_level="warning", access_log=False)
+    )
+    # Having drained, uvicorn raises the signal again for this handler. The default would kill us.
+    signal.signal(signal.SIGTERM, server.handle_exit)
+    with _listen(host, port) as listener:
+        address, port = listener.getsockname()[:2]
+        if not ipaddress.ip_address(address).is_loopback:
+            logger.warning("Other machines can reach this server, which has no authentication.")
+        shown = f"[{address}]" if ":" in address else address
+        logger.info("Serving %s at http://%s:%d", name, shown, port)
+        server.run([listener])
+
+
+def _listen(host: str, port: int) -> socket.socket:
+    if not host:  # an unset shell variable, which a socket would take for every interface
+        raise UsageError("--host is empty. Give an address, such as 127.0.0.1.")
+    family = socket.AF_INET6 if ":" in host else socket.AF_INET
+    try:
+        listener = socket.create_server((host, port), family=family)
+    except OSError as error:
+        raise OfframpError(f"Cannot listen: {error.strerror}. Change --host or --port.") from error
+    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)  # connections inherit it
+    return listener
