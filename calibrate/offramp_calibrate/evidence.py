@@ -18,7 +18,7 @@ CONFIDENCES: dict[str, Callable[[Floats], Floats]] = {
     "margin": lambda ranked: ranked[:, 0] - ranked[:, 1],
     "top": lambda ranked: ranked[:, 0],
 }
-"""Confidence measures, of images × classes scores that are sorted from best to worst."""
+"""Confidence measures, of each image's best scores in falling order."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -31,13 +31,17 @@ class Outcomes:
     confidence: Floats
 
     @classmethod
-    def of(cls, scores: Floats, confidence: str) -> "Outcomes":
-        ranking = np.argsort(-scores, axis=1, kind="stable")
-        ranked = np.take_along_axis(scores, ranking, axis=1).astype(np.float32)
-        kept, others = ranked[:, :_KEPT_SCORES], ranked[:, _KEPT_SCORES:]
-        mean = others.sum(axis=1) / max(1, others.shape[1])
-        classes = ranking[:, :_KEPT_SCORES].astype(np.int32)
-        return cls(classes, kept.copy(), mean, CONFIDENCES[confidence](ranked).copy())
+    def of(cls, scores: Floats, confidence: str, kept: int | None = None) -> "Outcomes":
+        """Ties go to the first class, as in the runtime."""
+        rows, rest, classes, best = np.arange(len(scores)), scores.astype(np.float32), [], []
+        for _ in range(min(kept or _KEPT_SCORES, scores.shape[1])):  # far quicker than a sort
+            classes.append(rest.argmax(axis=1))
+            best.append(rest[rows, classes[-1]])
+            rest[rows, classes[-1]] = -np.inf
+        ranked, remaining = np.column_stack(best), scores.shape[1] - len(best)
+        others = (np.einsum("ij->i", scores) - sum(best)) / max(1, remaining)
+        order = np.column_stack(classes).astype(np.int32)
+        return cls(order, ranked, others, CONFIDENCES[confidence](ranked).copy())
 
     @cached_property
     def answers(self) -> Integers:

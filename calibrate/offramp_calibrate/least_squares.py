@@ -34,8 +34,9 @@ def leave_group_out(
     wanted -= constant @ (constant.T @ wanted)
     wide = len(scaled) <= scaled.shape[1]
     gram = scaled @ scaled.T if wide else scaled.T @ scaled
-    order = np.argsort(groups, kind="stable")
-    members = np.split(order, np.flatnonzero(np.diff(groups[order])) + 1)
+    sizes = np.bincount(groups)
+    alone = sizes[groups] == 1
+    members = [np.flatnonzero(groups == group) for group in np.flatnonzero(sizes > 1)]
 
     for penalty in penalties:
         factor = _inverse_factor(gram, penalty)
@@ -45,6 +46,8 @@ def leave_group_out(
         else:  # I − H = I − F Fᵀ − c cᵀ
             factor = scaled @ factor.T
             residuals, identity, sign = wanted - factor @ (factor.T @ wanted), 1, -1
+        diagonal = identity + sign * np.einsum("ij,ij->i", factor, factor) - constant[:, 0] ** 2
+        residuals[alone] /= diagonal[alone, np.newaxis]
         for rows in members:
             part, intercept = factor[rows], constant[rows]
             block = identity * np.eye(len(rows)) + sign * part @ part.T - intercept @ intercept.T

@@ -1,19 +1,21 @@
 """Search for the fastest plan. The search only picks exits; their thresholds come from the rule."""
 
+import math
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from functools import cache
-from itertools import pairwise
+from functools import lru_cache
+from itertools import combinations, pairwise
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from offramp_calibrate.evidence import Evidence, Outcomes, route, shares
+from offramp_calibrate.evidence import Evidence, Floats, Outcomes, route, shares
 from offramp_calibrate.promise import Promise
 from offramp_calibrate.rules import RULES
 
 MOST_EXITS = 6
-_LEAST_GAIN = 1.02  # from one more exit; less is within the noise of timings and of the search
+BLEND = 0.5  # the weight of the previous exit's scores in those of an exit that blends
+_LEAST_GAIN = 1.015  # from one more exit; less is within the noise of timings and of the search
 
 
 @dataclass(frozen=True, eq=False)
@@ -21,21 +23,35 @@ class Candidate:
     size: Any  # exits run from small sizes to large
     depth: float  # and within a size from shallow to deep
     precision: Hashable
-    outcomes: Outcomes
+    scores: Floats  # images × classes, out of fold
     reach: float  # the backbone's time from the image to the cut
     toll: float  # the time of the head and the hand-over
+    is_classifier: bool = False  # the user's own, whose scores stay as they are
+
+
+Exits = tuple[Candidate, ...]
 
 
 class Plan(NamedTuple):
-    exits: tuple[Candidate, ...]
-    cost: float  # mean time an image
+    exits: Exits
+    blended: bool  # whether each exit mixes the scores of the one before into its own
+    cost: float = math.inf  # mean time an image; infinite if the plan cannot keep the promise
 
     @property
     def merit(self) -> float:
         return self.cost * _LEAST_GAIN ** len(self.exits)
 
+    @property
+    def blends(self) -> list[bool]:
+        return [self.blended and i > 0 and not e.is_classifier for i, e in enumerate(self.exits)]
 
-def stage_costs(exits: Sequence[Candidate]) -> list[float]:
+
+def blend(own: Floats, earlier: Floats) -> Floats:
+    """Exits err on different images, so together they are surer than the later one alone."""
+    return (1 - BLEND) * own + BLEND * earlier
+
+
+def stage_costs(exits: Exits) -> list[float]:
     continued = [0, *(a.reach if a.size == b.size else 0 for a, b in pairwise(exits))]
     return [exit.reach - done + exit.toll for exit, done in zip(exits, continued, strict=True)]
 
@@ -44,75 +60,77 @@ class Planner:
     def __init__(self, evidence: Evidence, reference: Candidate, rule: str, alpha: float) -> None:
         """The exits of `evidence` are ignored; its reference is `reference`."""
         self._evidence, self._reference = evidence, reference
-        self._rule, self._alpha = rule, alpha
-        self._promise: Callable[[Candidate], Promise] = cache(
-            lambda last: Promise(self.evidence([last]), rule == "disagreements")
-        )
+        self._rule, self._alpha = RULES[rule], alpha
+        self._scores: Callable[[Exits], Floats] = lru_cache(16)(self._blended_scores)
+        self._outcomes = lru_cache(512)(self._outcomes_of)
+        self._priced: dict[tuple[Exits, bool], Plan] = {}
 
-    def evidence(self, exits: Sequence[Candidate]) -> Evidence:
-        return self._evidence.with_exits(
-            [exit.outcomes for exit in exits], last_is_reference=exits[-1] is self._reference
-        )
+    def evidence(self, plan: Plan, kept_scores: int | None = None) -> Evidence:
+        sources = [plan.exits[0 if b else i : i + 1] for i, b in enumerate(plan.blends)]
+        outcomes = [self._outcomes(exits, kept_scores) for exits in sources]
+        return self._evidence.with_exits(outcomes, sources[-1] == (self._reference,))
 
-    def may_end(self, last: Candidate) -> bool:
-        return self._promise(last).loss([], [])[1] <= self._alpha
+    def rank(self, choices: Iterable[Sequence[Candidate]]) -> list[Plan]:
+        """The plans with these exits that keep the promise, fastest first."""
+        return _ranked(self._price(tuple(exits), b) for exits in choices for b in (False, True))
 
-    def price(self, exits: Sequence[Candidate]) -> Plan:
-        outcomes = [exit.outcomes for exit in exits]
-        if RULES[self._rule].promises:  # the same as the rule's, without setting up each time
-            thresholds = self._promise(exits[-1]).thresholds(outcomes[:-1], self._alpha)
-        else:
-            thresholds = RULES[self._rule].thresholds(self.evidence(exits), self._alpha)
-        leaving = shares(route(outcomes, thresholds)[0], len(exits))
-        return Plan(tuple(exits), float(leaving @ np.cumsum(stage_costs(exits))))
+    def search(self, candidates: Sequence[Candidate]) -> list[Plan]:
+        """The best plans met on the way down from some starts, fastest first.
 
-    def rank(self, plans: Iterable[Sequence[Candidate]]) -> list[Plan]:
-        """Those of the plans whose last exit keeps the promise, fastest first."""
-        priced = (self.price(exits) for exits in plans if self.may_end(exits[-1]))
-        return sorted(priced, key=lambda plan: plan.merit)
-
-    def search(self, candidates: Sequence[Candidate], to_reference: bool = False) -> list[Plan]:
-        """The best plan found for each last exit worth trying, fastest first.
-
-        If the reference is a candidate it is tried alone too, so the first is never slower.
+        If the reference is a candidate it is tried alone, so the first is never slower.
         """
-        lasts = [self._reference] if to_reference else self._last_exits(candidates)
-        return self.rank(self._improve(last, candidates).exits for last in lasts)
+        singles = self.rank([exit] for exit in candidates)
+        starts = [*singles[:1], *(plan for plan in singles if plan.exits == (self._reference,))]
+        for exits in {start.exits: None for start in starts}:
+            plain = self._descend(self._price(exits, False), candidates)
+            self._descend(self._price(plain.exits, True), candidates)
+        return _ranked(self._priced.values())
 
-    def _last_exits(self, candidates: Sequence[Candidate]) -> Iterator[Candidate]:
-        """The reference, and those that keep the promise more safely than any cheaper one."""
-        safest = self._alpha
-        for last in sorted(candidates, key=lambda exit: exit.reach + exit.toll):
-            bound = self._promise(last).loss([], [])[1]
-            if last is self._reference or bound <= safest:
-                safest = bound if last is not self._reference else safest
-                yield last
-
-    def _improve(self, last: Candidate, candidates: Sequence[Candidate]) -> Plan:
-        """Add, drop or swap one early exit at a time, for as long as that helps."""
-        earlier = [exit for exit in candidates if _order(exit) < _order(last)]
-        best = self.price([last])
+    def _descend(self, plan: Plan, candidates: Sequence[Candidate]) -> Plan:
+        """Add, drop or swap one exit at a time, for as long as that helps."""
         while True:
-            neighbours = (self.price([*early, last]) for early in _neighbours(best.exits, earlier))
-            challenger = min(neighbours, key=lambda plan: plan.merit, default=best)
-            if challenger.merit >= best.merit:
-                return best
-            best = challenger
+            others = (self._price(e, plan.blended) for e in _neighbours(plan.exits, candidates))
+            best = min(others, key=lambda other: other.merit, default=plan)
+            if best.merit >= plan.merit:
+                return plan
+            plan = best
+
+    def _price(self, exits: Exits, blended: bool) -> Plan:
+        if (exits, blended) not in self._priced:
+            plan = Plan(exits, blended)
+            self._priced[exits, blended] = plan._replace(cost=self._cost(plan))
+        return self._priced[exits, blended]
+
+    def _cost(self, plan: Plan) -> float:
+        if self._reference.is_classifier and plan.exits[-1] is not self._reference:
+            return math.inf  # only it knows the classes that the images never showed
+        evidence = self.evidence(plan, kept_scores=2)
+        if Promise(evidence).loss([], [])[1] > self._alpha:
+            return math.inf
+        leaves, _ = route(evidence.exits, self._rule.thresholds(evidence, self._alpha))
+        return float(shares(leaves, len(plan.exits)) @ np.cumsum(stage_costs(plan.exits)))
+
+    def _blended_scores(self, exits: Exits) -> Floats:
+        own = exits[-1].scores
+        return blend(own, self._scores(exits[:-1])) if len(exits) > 1 else own
+
+    def _outcomes_of(self, exits: Exits, kept_scores: int | None) -> Outcomes:
+        return Outcomes.of(self._scores(exits), self._rule.confidence, kept_scores)
 
 
-def _neighbours(plan: Sequence[Candidate], pool: Sequence[Candidate]) -> Iterator[list[Candidate]]:
-    *early, last = plan
-    reduced = [[exit for exit in early if exit is not dropped] for dropped in early]
-    yield from reduced
-    for kept in [*reduced, early] if len(plan) < MOST_EXITS else reduced:
+def _ranked(plans: Iterable[Plan]) -> list[Plan]:
+    feasible = (plan for plan in plans if plan.cost < math.inf)
+    return sorted(feasible, key=lambda plan: (plan.merit, plan.blended))
+
+
+def _neighbours(exits: Exits, pool: Sequence[Candidate]) -> Iterator[Exits]:
+    reduced = list(combinations(exits, len(exits) - 1))
+    yield from filter(None, reduced)
+    for kept in [*reduced, exits] if len(exits) < MOST_EXITS else reduced:
         for added in pool:
-            if all(_compatible(added, exit) for exit in (*kept, last)):
-                yield sorted([*kept, added], key=_order)
+            if all(_compatible(added, exit) for exit in kept):
+                yield tuple(sorted([*kept, added], key=lambda exit: (exit.size, exit.depth)))
 
 
 def _compatible(a: Candidate, b: Candidate) -> bool:
     return bool(a.size != b.size or (a.precision == b.precision and a.depth != b.depth))
-
-
-def _order(exit: Candidate) -> tuple[Any, float]:
-    return exit.size, exit.depth

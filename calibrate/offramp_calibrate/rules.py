@@ -27,7 +27,8 @@ def eq4(wrong_scores: Floats, rate: float) -> float:
 
 def best_wrong_scores(exit: Outcomes, labels: Integers) -> Floats:
     """The list S of Fig. 1: each labelled image's highest score for a class that is not its own."""
-    return np.where(exit.answers == labels, exit.scores[:, 1], exit.scores[:, 0])[labels != UNKNOWN]
+    wrong: Floats = np.where(exit.answers == labels, exit.scores[:, 1], exit.scores[:, 0])
+    return np.compress(labels != UNKNOWN, wrong)
 
 
 def _by_eq4(schedule: Callable[[int], int]) -> Rule:

@@ -57,7 +57,8 @@ def group_names_of(pictures: Sequence[Picture]) -> NDArray[np.bytes_]:
 
 def class_numbers(labels: Sequence[str | None], classes: Sequence[str]) -> Integers:
     """Match labels to a model's classes by name. None becomes UNKNOWN."""
-    numbers = {None: UNKNOWN, **{name: number for number, name in enumerate(classes)}}
+    numbers: dict[str | None, int] = {name: number for number, name in enumerate(classes)}
+    numbers[None] = UNKNOWN
     if strangers := sorted(str(label) for label in set(labels) - numbers.keys()):
         raise DataError(
             f"The model does not know the label {strangers[0]!r}"

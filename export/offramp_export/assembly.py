@@ -16,6 +16,7 @@ from offramp.progress import track
 from offramp.stage_files import write_stage
 from offramp.timing import time_steps
 from offramp_calibrate.evidence import UNKNOWN, Floats
+from offramp_calibrate.planning import blend
 from offramp_calibrate.record import Record
 from offramp_calibrate.rules import RULES
 from offramp_calibrate.samples import Picture, group_names_of, outlines_of, pixels_of
@@ -47,7 +48,9 @@ def write_model(
     exits, parts = choice.exits, options.parts
     checked = np.unique(np.linspace(0, len(pictures) - 1, _CHECKED_IMAGES).astype(int))
     heads, expected = _fit_heads(choice, extractor, pictures, parts.head, checked.tolist())
-    graphs = stage_graphs(extractor, exits, heads, len(classes), RULES[parts.rule].confidence)
+    graphs = stage_graphs(
+        extractor, exits, heads, choice.blends, len(classes), RULES[parts.rule].confidence
+    )
     share_weights(graphs, folder)
     paths = [stage_path(folder, number) for number in range(1, len(exits) + 1)]
     for path, graph in zip(paths, graphs, strict=True):
@@ -83,6 +86,7 @@ def write_model(
             exit=exit.name,
             precision=exit.precision,
             from_image=restarts[index],
+            blends=choice.blends[index],
             known_scores=tuple(known[index]),
             known_tolerance=_tolerance(expected[index]),
         )
@@ -117,14 +121,15 @@ def _fit_heads(
 ) -> tuple[list[HeadGraph], list[Floats]]:
     """Each exit's head, fitted on every labelled image, and its scores on some rows."""
     graphs: list[HeadGraph] = []
-    scores = []
+    scores: list[Floats] = []
     exits = track(choice.exits, "Fitting heads", len(choice.exits))
-    for exit, penalty in zip(exits, choice.penalties, strict=True):
+    for exit, penalty, blends in zip(exits, choice.penalties, choice.blends, strict=True):
         features = extractor.read(exit, pictures)
         if exit.cut.gives == "features":
             head = choice.trainer.fit(features, kind, penalty)
             graphs.append(head_graph(head))
-            scores.append(head.scores(features[rows]))
+            own = head.scores(features[rows])
+            scores.append(blend(own, scores[-1]) if blends else own)
         else:
             graphs.append(lambda graph, logits: logits)
             scores.append(features[rows])

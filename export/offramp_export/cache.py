@@ -99,9 +99,9 @@ class FeatureTable:
         shard["hash"] = hashes
         shard["scale"] = np.abs(features).max(axis=1).clip(np.finfo(np.float32).tiny)
         shard["row"] = features / shard["scale"][:, np.newaxis]
-        with writing(self._folder / f"{uuid.uuid4().hex}.npy") as scratch:
-            with scratch.open("wb") as file:
-                np.save(file, shard)
+        path = self._folder / f"{uuid.uuid4().hex}.npy"
+        with writing(path) as scratch, scratch.open("wb") as file:
+            np.save(file, shard)
 
     def read(self, hashes: Sequence[bytes]) -> NDArray[np.float32]:
         rows = {image: row for row, image in enumerate(hashes)}

@@ -27,7 +27,7 @@ def candidate_cuts(backbone: Backbone) -> list[Cut]:
 
 
 def smaller_sizes(backbone: Backbone, least: int) -> list[Size]:
-    """Sides differ from the native one by whole strides, so the layers meet edges as they know them."""
+    """They differ from the native size by whole strides, so every layer pads as it was trained."""
     native = min(backbone.size)
     sides = {native - _STRIDE * round(native * (1 - share) / _STRIDE) for share in _SIZE_SHARES}
     sizes = [backbone.scaled(side) for side in sorted(sides) if least <= side < native]

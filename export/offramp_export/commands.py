@@ -1,10 +1,11 @@
 """`offramp export` and `offramp exits`."""
 
+from collections.abc import Callable
 from typing import Any
 
 import click
 
-from offramp.options import device_options
+from offramp.options import Command, device_options
 from offramp.terminal import print_model, print_table
 from offramp_export.backbones import load_backbone
 from offramp_export.cuts import LAST
@@ -22,7 +23,7 @@ _input_size = click.option(
 )
 
 
-def _choice(name: str, help: str) -> Any:
+def _choice(name: str, help: str) -> Callable[[Command], Command]:
     flag, default = f"--{name.replace('_', '-')}", getattr(Options, name)
     return click.option(flag, type=click.Choice(CHOICES[name]), default=default, help=help)
 

@@ -44,7 +44,7 @@ def time_exits(
     lanes, timed_classes = lanes_of(exits), min(class_count, _MOST_TIMED_CLASSES)
     plans = [plan for lane in lanes for plan in (lane, lane[-1:])]
     laps = time_steps([chain(extractor, plan, timed_classes, device) for plan in plans], _SECONDS)
-    costs = {}
+    costs: dict[Exit, Cost] = {}
     for lane, stages, (whole,) in zip(lanes, laps[::2], laps[1::2], strict=True):
         widths = np.array([_width(extractor, exit) for exit in lane])
         parts = 1 + widths / widths.mean()  # half of a toll is fixed, and half follows the head
@@ -59,7 +59,7 @@ def time_exits(
 def chain(extractor: Extractor, exits: Sequence[Exit], class_count: int, device: Device) -> Steps:
     """One batch through stages for `exits`, whose heads have the right size but no meaning."""
     heads = [_blank_head(_width(extractor, exit), class_count) for exit in exits]
-    graphs = stage_graphs(extractor, exits, heads, class_count, "margin")
+    graphs = stage_graphs(extractor, exits, heads, [False] * len(exits), class_count, "margin")
     executor = open_executor([graph.SerializeToString() for graph in graphs], device)
     images = [known_image(extractor.recipe.size)] * device.batch_size
     return partial(run_every_stage, executor, from_image(exits), images)

@@ -95,7 +95,7 @@ class Extractor:
     def _run(
         self, graph: onnx.ModelProto, pictures: Sequence[Picture]
     ) -> Iterator[tuple[NDArray[np.float32], ...]]:
-        """Each picture's outputs. A CPU does more with a batch a thread than with shared batches."""
+        """Each picture's outputs. A CPU does the most with each thread on a batch of its own."""
         workers = self.device.threads if self.device.kind == "cpu" else 1
         session = open_session(graph.SerializeToString(), replace(self.device, threads=1))
         batches = batched(pixels_of(pictures, self.recipe, self.device), self.device.batch_size)

@@ -12,14 +12,14 @@ from offramp.cascade import Cascade
 from offramp.decoding import batched
 from offramp.devices import Device
 from offramp.errors import ModelError
-from offramp.executors import Executor, Row, StageOutput
+from offramp.executors import Executor, Row, Scores, StageOutput
 from offramp.metadata import StageInfo, known_image
 from offramp.model import Model
 from offramp.timing import Steps
 from offramp_calibrate.evidence import Floats, Outcomes, route
 from offramp_calibrate.rules import RULES
 
-_REHEARSAL_IMAGES = 64
+_REHEARSAL_IMAGES = 40
 _AGREEMENT = 1 / 3  # of a stage's tolerance for other machines
 
 
@@ -40,12 +40,12 @@ class _Rehearsal:
     def upload(self, images: Sequence[NDArray[np.uint8]]) -> Any:
         return self._executor.upload(images)
 
-    def run(self, stage: int, rows: Sequence[Row]) -> StageOutput:
+    def run(self, stage: int, rows: Sequence[Row], earlier: Sequence[Scores]) -> StageOutput:
         counts = self._arrived[stage] + np.arange(len(rows) + 1)
         self._arrived[stage] += len(rows)
         leaves = np.diff(np.round(counts * self._rates[stage])) > 0
         confidence = np.where(leaves, np.float32(np.inf), np.finfo(np.float32).min)
-        return self._executor.run(stage, rows)._replace(confidence=confidence)
+        return self._executor.run(stage, rows, earlier)._replace(confidence=confidence)
 
 
 def rehearsal(executor: Executor, stages: Sequence[StageInfo], device: Device) -> tuple[Steps, int]:

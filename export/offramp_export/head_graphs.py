@@ -8,9 +8,10 @@ from onnx import helper
 from skl2onnx import convert_sklearn
 from skl2onnx.common.data_types import FloatTensorType
 
-from offramp.executors import CONFIDENCE, SCORES
+from offramp.executors import CONFIDENCE, EARLIER_SCORES, SCORES
 from offramp_calibrate.evidence import Floats
 from offramp_calibrate.heads import ABSENT_SCORE, Head, Scaling
+from offramp_calibrate.planning import BLEND
 from offramp_export.graphs import OPSET, Builder, tensor_type
 from offramp_export.slicing import Slice
 
@@ -45,8 +46,13 @@ def linear_head(
 
 
 def finish_stage(
-    graph: Slice, scores: str, class_count: int, confidence: str, hands_over: bool
+    graph: Slice, scores: str, class_count: int, confidence: str, hands_over: bool, blends: bool
 ) -> onnx.ModelProto:
+    inputs = [graph.input]
+    if blends:
+        inputs.append(tensor_type(EARLIER_SCORES, np.float32, [graph.batch, class_count]))
+        own = graph.op("Mul", scores, graph.constant(1 - BLEND))
+        scores = graph.op("Add", own, graph.op("Mul", EARLIER_SCORES, graph.constant(BLEND)))
     graph.op("Identity", scores, name=SCORES)
     best_two = graph.fresh_name("TopK")
     outputs = [best_two, graph.fresh_name("TopK")]
@@ -62,7 +68,7 @@ def finish_stage(
         tensor_type(SCORES, np.float32, [graph.batch, class_count]),
         tensor_type(CONFIDENCE, np.float32, [graph.batch]),
     ]
-    return graph.model([graph.input], [*results, graph.hand_over()] if hands_over else results)
+    return graph.model(inputs, [*results, graph.hand_over()] if hands_over else results)
 
 
 def _linear_classifier(head: Head) -> tuple[Floats, Floats]:

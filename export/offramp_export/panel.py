@@ -8,7 +8,7 @@ import numpy as np
 from offramp.progress import track
 from offramp_calibrate.duplicates import find_groups, likely_classes
 from offramp_calibrate.evaluation import macro_accuracy
-from offramp_calibrate.evidence import UNKNOWN, Evidence, Integers, Outcomes
+from offramp_calibrate.evidence import UNKNOWN, Evidence, Floats, Integers, Outcomes
 from offramp_calibrate.heads import Scaling, Trainer
 from offramp_calibrate.rules import RULES
 from offramp_calibrate.samples import Picture, outlines_of
@@ -21,7 +21,7 @@ _LIKENESS_DEPTH = 0.7  # deep enough to ignore a shift, shallow enough to tell t
 
 
 class Scored(NamedTuple):
-    outcomes: Outcomes
+    scores: Floats
     penalty: float
     accuracy: float  # the mean of overall and macro
     misfit: float
@@ -60,7 +60,7 @@ class Panel:
     def evidence(self, reference: Scored) -> Evidence:
         """With the reference as its only exit."""
         labels, groups = self.trainer.labels[self._counted], self.trainer.groups[self._counted]
-        outcomes = reference.outcomes
+        outcomes = Outcomes.of(reference.scores, RULES[self._options.parts.rule].confidence)
         return Evidence(labels, groups, outcomes.answers, [outcomes], True, self._options.keep_head)
 
     def _score(self, exit: Exit, head: str, penalties: Sequence[float]) -> Scored:
@@ -69,11 +69,10 @@ class Panel:
         fits = [features] if is_classifier else trainer.out_of_fold(features, head, penalties)
         tried = ((trainer.misfit(s), p, s) for p, s in zip(penalties, fits, strict=False))
         misfit, penalty, scores = min(tried, key=lambda fit: fit[0])
-        outcomes = Outcomes.of(scores[self._counted], RULES[self._options.parts.rule].confidence)
         labels = trainer.labels[trainer.labels != UNKNOWN]
-        answers = outcomes.answers[: len(labels)]
+        answers = scores[: len(labels)].argmax(axis=1)
         accuracy = (np.mean(answers == labels) + macro_accuracy(labels, answers)) / 2
-        return Scored(outcomes, penalty, float(accuracy), misfit)
+        return Scored(scores[self._counted], penalty, float(accuracy), misfit)
 
 
 def screening_rows(labels: Integers, most: int, seed: int) -> Integers:

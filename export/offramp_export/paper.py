@@ -39,4 +39,5 @@ def choose_as_paper(
         head = trainer.fit(features, parts.head, SKLEARN_PENALTY, ~validates)
         outcomes.append(Outcomes.of(head.scores(features[validates]), RULES[parts.rule].confidence))
     evidence = Evidence(labels[validates], alone[validates], outcomes[-1].answers, outcomes, True)
-    return Choice(exits, [SKLEARN_PENALTY] * len(exits), exits[-1], evidence, trainer, labels)
+    penalties, blends = [SKLEARN_PENALTY] * len(exits), [False] * len(exits)
+    return Choice(exits, penalties, blends, exits[-1], evidence, trainer, labels)

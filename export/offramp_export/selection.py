@@ -3,7 +3,7 @@
 import logging
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
-from itertools import product
+from itertools import islice, product
 
 from offramp.devices import Device
 from offramp_calibrate.evidence import Evidence, Integers
@@ -21,7 +21,7 @@ from offramp_export.panel import Panel, Scored, screening_rows
 log = logging.getLogger(__name__)
 
 _SCREENING_IMAGES = 3200
-_FINALISTS = 3  # plans, and candidates for the reference
+_FINAL_PLANS, _FINAL_REFERENCES = 8, 3
 _HARMLESS_LOSS = 0.02  # past this, the fast precision is not trusted alone at the small sizes
 
 Scores = Mapping[Exit, Scored]
@@ -33,6 +33,7 @@ class Choice:
 
     exits: list[Exit]
     penalties: list[float]
+    blends: list[bool]
     reference: Exit
     evidence: Evidence
     trainer: Trainer
@@ -50,32 +51,30 @@ class Selection:
 
     def choose(self, pictures: Sequence[Picture], labels: Integers) -> Choice:
         rows = screening_rows(labels, _SCREENING_IMAGES, self.options.seed)
-        panel = self._panel([pictures[row] for row in rows], labels[rows], self.reference_lane())
+        panel = self.panel([pictures[row] for row in rows], labels[rows], self.reference_lane())
         scores = self.screen(panel, has_more_images=len(rows) < len(pictures))
         costs = self.time(list(scores))
 
         finalists = [
-            exit for plan, _ in self.plans(panel, scores, costs)[:_FINALISTS] for exit in plan
+            *(
+                e
+                for each in islice(self.choices(panel, scores, costs), _FINAL_PLANS)
+                for e in each.exits
+            ),
+            *self.references(scores)[:_FINAL_REFERENCES],
+            *self._fallback(scores),
         ]
-        # Closer scoring may rule all those plans out; with these, one is always left.
-        fallback = self.references(scores, self.options.parts.precision)[:1]
-        fallback += self.reference_lane() if self.named else []
-        finalists += [*self.references(scores)[:_FINALISTS], *fallback]
         scores = panel.score(LS_SVM, dict.fromkeys(finalists, PENALTIES))
         if len(rows) < len(pictures):
-            panel = self._panel(pictures, labels, finalists)
+            panel = self.panel(pictures, labels, finalists)
             scores = panel.score(LS_SVM, _own_penalties(scores, finalists))
-        plan, reference = self.plans(panel, scores, costs)[0]
-
-        head = self.options.parts.head
-        if head != LS_SVM:  # too slow to screen with, so it takes over the plan and its penalties
-            scores = panel.score(head, _own_penalties(scores, [*plan, reference, *fallback]))
-            plan, reference = self.plans(panel, scores, costs)[0]
-        evidence = panel.evidence(scores[reference]).with_exits(
-            [scores[exit].outcomes for exit in plan], last_is_reference=plan[-1] == reference
-        )
-        penalties = [scores[exit].penalty for exit in plan]
-        return Choice(plan, penalties, reference, evidence, panel.trainer, panel.classes)
+        best = next(self.choices(panel, scores, costs))
+        if self.options.parts.head == LS_SVM:
+            return best
+        # Other heads are too slow to screen with, so they take over the exits and their penalties.
+        finalists = [*best.exits, best.reference, *self._fallback(scores)]
+        scores = panel.score(self.options.parts.head, _own_penalties(scores, finalists))
+        return next(self.choices(panel, scores, costs))
 
     def screen(self, panel: Panel, has_more_images: bool = False) -> Scores:
         """Score the reference's lane, and then the other lanes that could help."""
@@ -124,39 +123,47 @@ class Selection:
         ]
         return sorted(exits, key=lambda exit: (-scores[exit].accuracy, scores[exit].misfit))
 
-    def plans(
-        self, panel: Panel, scores: Scores, costs: Mapping[Exit, Cost]
-    ) -> list[tuple[list[Exit], Exit]]:
-        """Plans that keep the promise, fastest first, each with its reference.
+    def choices(self, panel: Panel, scores: Scores, costs: Mapping[Exit, Cost]) -> Iterator[Choice]:
+        """Plans that keep the promise, fastest first.
 
         If a precision was demanded and none does, the reference is taken in that precision.
         """
+        options, precision = self.options, self.options.parts.precision
         candidates = {
-            exit: Candidate(
-                exit.size, exit.cut.position, exit.precision, scored.outcomes, *costs[exit]
+            e: Candidate(
+                e.size, e.cut.position, e.precision, s.scores, *costs[e], e == self.classifier
             )
-            for exit, scored in scores.items()
+            for e, s in scores.items()
         }
         exit_of = {candidate: exit for exit, candidate in candidates.items()}
-        precision = self.options.parts.precision
         allowed = {
             exit: candidate
             for exit, candidate in candidates.items()
             if precision in ("auto", exit.precision) or self.classifier
         }
-        for reference_precision in ("fp32", precision):
-            for reference in self.references(scores, reference_precision)[:1]:
-                evidence = panel.evidence(scores[reference])
-                planner = Planner(
-                    evidence, candidates[reference], self.options.parts.rule, self.options.alpha
+        for reference in [self.references(scores)[0], *self.references(scores, precision)[:1]]:
+            evidence = panel.evidence(scores[reference])
+            planner = Planner(evidence, candidates[reference], options.parts.rule, options.alpha)
+            if self.named:
+                plans = planner.rank(self._named_plans(allowed))
+            else:
+                plans = planner.search(list(allowed.values()))
+            for plan in plans:
+                exits = [exit_of[candidate] for candidate in plan.exits]
+                penalties, evidence = (
+                    [scores[exit].penalty for exit in exits],
+                    planner.evidence(plan),
                 )
-                if self.named:
-                    plans = planner.rank(self._named_plans(allowed))
-                else:
-                    plans = planner.search(list(allowed.values()), bool(self.classifier))
-                if plans:
-                    return [([exit_of[each] for each in plan.exits], reference) for plan in plans]
-        raise AssertionError("the reference keeps the promise against itself")
+                yield Choice(
+                    exits, penalties, plan.blends, reference, evidence, panel.trainer, panel.classes
+                )
+            if plans:
+                return
+
+    def _fallback(self, scores: Scores) -> list[Exit]:
+        """Closer scoring may rule out every plan found so far; with these, one is always left."""
+        demanded = self.references(scores, self.options.parts.precision)[:1]
+        return demanded + self.reference_lane() if self.named else demanded
 
     def _named_plans(self, allowed: Mapping[Exit, Candidate]) -> Iterator[list[Candidate]]:
         """The user's exits, with every choice of a precision for each size."""
@@ -181,7 +188,7 @@ class Selection:
         sizes = smaller_sizes(backbone, self.options.min_size)
         return [Exit(cut, size) for size in sizes for cut in candidate_cuts(backbone)]
 
-    def _panel(self, pictures: Sequence[Picture], labels: Integers, exits: Sequence[Exit]) -> Panel:
+    def panel(self, pictures: Sequence[Picture], labels: Integers, exits: Sequence[Exit]) -> Panel:
         return Panel(self.extractor, pictures, labels, self.class_count, self.options, exits)
 
 

@@ -26,6 +26,7 @@ def stage_graphs(
     extractor: Extractor,
     exits: Sequence[Exit],
     heads: Sequence[HeadGraph],
+    blends: Sequence[bool],
     class_count: int,
     confidence: str,
 ) -> list[onnx.ModelProto]:
@@ -34,7 +35,10 @@ def stage_graphs(
         start = None if restarts[index] else exits[index - 1].cut
         graph = Slice(extractor.network(exit.precision), exit.size, start, exit.cut)
         scores = head(graph, graph.features(exit.cut, extractor.pooling))
-        graphs.append(finish_stage(graph, scores, class_count, confidence, not restarts[index + 1]))
+        hands_over = not restarts[index + 1]
+        graphs.append(
+            finish_stage(graph, scores, class_count, confidence, hands_over, blends[index])
+        )
     return graphs
 
 

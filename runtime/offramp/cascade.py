@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -24,7 +24,8 @@ class Answer(NamedTuple):
 class _Waiting(NamedTuple):
     ticket: int
     image: Row
-    activation: Row
+    activation: Any = None  # a Row, and the scores, of the stage before
+    scores: Any = None
 
 
 class Cascade:
@@ -40,7 +41,7 @@ class Cascade:
             if batch:
                 uploaded = self._executor.upload(list(batch.values()))
                 for row, ticket in enumerate(batch):
-                    queues[0].append(_Waiting(ticket, (uploaded, row), (None, row)))
+                    queues[0].append(_Waiting(ticket, (uploaded, row)))
             out_of_patience = count % self._executor.patience == 0
             yield from self._advance(queues, 1 if out_of_patience else self._batch_size)
         yield from self._advance(queues, 1)
@@ -53,7 +54,8 @@ class Cascade:
                 group = queue[: self._batch_size]
                 del queue[: self._batch_size]
                 rows = [waiting.image if from_image else waiting.activation for waiting in group]
-                scores, confidence, activation = self._executor.run(stage, rows)
+                earlier = [waiting.scores for waiting in group]
+                scores, confidence, activation = self._executor.run(stage, rows, earlier)
                 if not np.isfinite(scores).all():
                     raise ModelError(f"Stage {stage + 1} gave a score that is not a finite number.")
                 for row, (waiting, value) in enumerate(
@@ -62,14 +64,16 @@ class Cascade:
                     if value > threshold:  # Eq. 3
                         yield Answer(waiting.ticket, stage, scores[row])
                     else:
-                        queues[step + 1].append(waiting._replace(activation=(activation, row)))
+                        survivor = _Waiting(*waiting[:2], (activation, row), scores[row])
+                        queues[step + 1].append(survivor)
 
 
 def _route(stages: Sequence[StageInfo]) -> list[tuple[int, bool, float]]:
     """Each stage worth running, with its threshold: those that can answer, or feed one that can."""
     route = [(len(stages) - 1, stages[-1].from_image, -math.inf)]
     for index, stage in reversed(list(enumerate(stages[:-1]))):
-        feeds_next = not route[0][1]
+        following = stages[index + 1]
+        feeds_next = route[0][0] == index + 1 and (following.blends or not following.from_image)
         if stage.threshold is not None or feeds_next:
             threshold = math.inf if stage.threshold is None else stage.threshold
             route.insert(0, (index, stage.from_image, threshold))

@@ -22,7 +22,16 @@ from offramp.progress import track
 from offramp.terminal import percent, print_model, print_table, printable
 
 _BENCH_IMAGES = 1000
-_PER_STAGE = ("exit", "precision", "from_image", "threshold", "share", "accuracy", "milliseconds")
+_PER_STAGE = (
+    "exit",
+    "precision",
+    "from_image",
+    "blends",
+    "threshold",
+    "share",
+    "accuracy",
+    "milliseconds",
+)
 _PER_MODEL = ("format_version", "export_id", "classes", "alpha", "rule", "estimated_loss")
 
 Printer = Callable[[Path, Prediction], object]
@@ -83,7 +92,7 @@ def _csv_printer(top_k: int) -> Printer:
     writer.writerow(["path", "label", "probability", "exit", "error", *others])
 
     def write(path: Path, p: Prediction) -> None:
-        rest = [cell for pair in p.top_k[1:] for cell in pair] or [None] * len(others)
+        rest = [cell for pair in p.top_k[1:] for cell in pair] or [""] * len(others)
         writer.writerow(map(_as_text, [str(path), p.label, p.probability, p.exit, p.error, *rest]))
 
     return write

@@ -64,6 +64,7 @@ class StageInfo(msgspec.Struct, frozen=True, kw_only=True):
     exit: str
     precision: str
     from_image: bool  # or from the previous stage's activation
+    blends: bool  # whether it mixes the previous stage's scores into its own
     known_scores: tuple[float, ...]  # for `known_image`
     known_tolerance: float  # on the root mean square of the difference
     milliseconds: float = 0  # an image, where the model was exported

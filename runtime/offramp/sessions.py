@@ -23,6 +23,8 @@ def open_session(graph: Path | bytes, device: Device) -> Session:
     options.log_severity_level = 4  # failures arrive as exceptions
     # Otherwise each stage's idle workers spin against the next stage's.
     options.add_session_config_entry("session.force_spinning_stop", "1")
+    # Smaller parcels of work, so that a thread that wakes late holds nobody up.
+    options.add_session_config_entry("session.dynamic_block_base", "4")
     session = onnxruntime.InferenceSession(
         graph, options, providers=["CPUExecutionProvider"], enable_fallback=False
     )
