@@ -1,26 +1,52 @@
 """Seeded splits of a data set: so many training images a class, and the rest for test."""
 
 import csv
-from collections.abc import Mapping
+from collections.abc import Collection, Iterable, Mapping
 from pathlib import Path
 
 import numpy as np
 
 from offramp.datasets import Dataset
+from offramp.devices import choose_device
+from offramp.metadata import Recipe
+from offramp_calibrate.samples import read_pictures
+from offramp_export.features import range_sample
 
 
-def split(dataset: Dataset, each: int | Mapping[str, int], seed: int) -> tuple[Dataset, Dataset]:
-    """`each` is the number of training images in every class, or in each by name."""
+def split(
+    dataset: Dataset, each: int | Mapping[str, int], seed: int, always: Collection[Path] = ()
+) -> tuple[Dataset, Dataset]:
+    """`each` is the number of training images in every class, or in each by name.
+
+    The images in `always` are among them, and a group's images stay together.
+    """
     generator = np.random.default_rng(seed)
     labels = np.array(dataset.labels)
+    units = [group or path for path, group in zip(dataset.paths, dataset.groups, strict=True)]
+    first = {unit for unit, path in zip(units, dataset.paths, strict=True) if path in always}
     trains = np.zeros(len(labels), bool)
     for name in dataset.classes:
-        count = each if isinstance(each, int) else each[name]
-        trains[generator.permutation(np.flatnonzero(labels == name))[:count]] = True
+        rows = generator.permutation(np.flatnonzero(labels == name)).tolist()
+        turns = {units[row]: turn for turn, row in enumerate(rows)}
+        rows.sort(key=lambda row: (units[row] not in first, turns[units[row]]))
+        trains[rows[: each if isinstance(each, int) else each[name]]] = True
     return subset(dataset, np.flatnonzero(trains)), subset(dataset, np.flatnonzero(~trains))
 
 
-def subset(dataset: Dataset, rows: np.ndarray) -> Dataset:
+def splits(
+    dataset: Dataset, each: int | Mapping[str, int], count: int, recipe: Recipe
+) -> list[tuple[Dataset, Dataset]]:
+    """Random splits that all train on the 32 images to which the first one fits INT8.
+
+    So they share one quantised network and its cached features, and no test image shapes it.
+    """
+    first = read_pictures(split(dataset, each, 0)[0], None, recipe, choose_device("cpu"))
+    always = {picture.path for picture in range_sample(first)}
+    return [split(dataset, each, seed, always) for seed in range(count)]
+
+
+def subset(dataset: Dataset, rows: Iterable[int]) -> Dataset:
+    rows = list(rows)
     return Dataset(
         [dataset.paths[row] for row in rows],
         [dataset.labels[row] for row in rows],
@@ -29,6 +55,7 @@ def subset(dataset: Dataset, rows: np.ndarray) -> Dataset:
 
 
 def write_list(dataset: Dataset, path: Path) -> Path:
+    """Groups are left out: a user with bursts of photos would not name them either."""
     path.parent.mkdir(parents=True, exist_ok=True)
     with path.open("w", newline="", encoding="utf-8") as file:
         writer = csv.writer(file)

@@ -8,26 +8,21 @@ from pathlib import Path
 import numpy as np
 from msgspec.structs import replace
 
-from offramp.devices import Device
 from offramp.executors import open_executor, run_every_stage
 from offramp.folder import WEIGHTS, sha256_of, stage_path
 from offramp.metadata import Origin, StageInfo, known_image
-from offramp.progress import track
 from offramp.stage_files import write_stage
 from offramp.timing import time_steps
 from offramp_calibrate.evidence import UNKNOWN, Floats
-from offramp_calibrate.planning import blend
 from offramp_calibrate.record import Record
 from offramp_calibrate.rules import RULES
 from offramp_calibrate.samples import Picture, group_names_of, outlines_of, pixels_of
 from offramp_calibrate.settings import calibrated
 from offramp_export.costs import chain
 from offramp_export.exits import Exit
-from offramp_export.features import Extractor
 from offramp_export.finishing import check_against_heads, rehearsal
-from offramp_export.head_graphs import HeadGraph, head_graph
-from offramp_export.options import Options
-from offramp_export.selection import Choice
+from offramp_export.head_graphs import head_graph
+from offramp_export.jobs import Choice, Job, exit_scores, fit_heads
 from offramp_export.stages import from_image, share_weights, stage_graphs
 
 _CHECKED_IMAGES = 32
@@ -36,18 +31,12 @@ _CHECKED_IMAGES = 32
 _TOLERANCE = 0.3
 
 
-def write_model(
-    folder: Path,
-    choice: Choice,
-    extractor: Extractor,
-    pictures: Sequence[Picture],
-    classes: tuple[str, ...],
-    options: Options,
-    device: Device,
-) -> tuple[StageInfo, ...]:
-    exits, parts = choice.exits, options.parts
-    checked = np.unique(np.linspace(0, len(pictures) - 1, _CHECKED_IMAGES).astype(int))
-    heads, expected = _fit_heads(choice, extractor, pictures, parts.head, checked.tolist())
+def write_model(folder: Path, job: Job, choice: Choice) -> tuple[StageInfo, ...]:
+    exits, extractor, classes = choice.exits, job.extractor, job.classes
+    options, parts, device = job.options, job.options.parts, job.device
+    checked = job.pictures[:: 1 + len(job.pictures) // _CHECKED_IMAGES]
+    fitted = fit_heads(job, choice, exits)
+    heads, expected = list(map(head_graph, fitted)), exit_scores(job, choice, fitted, checked)
     graphs = stage_graphs(
         extractor, exits, heads, choice.blends, len(classes), RULES[parts.rule].confidence
     )
@@ -109,31 +98,11 @@ def write_model(
     )
     for path, graph, stage in zip(paths, graphs, stages, strict=True):
         write_stage(path, graph.SerializeToString(), stage)
-    _record(choice, pictures).save(folder, stages[0].export_id)
+    _record(choice, job.pictures).save(folder, stages[0].export_id)
 
-    images = list(pixels_of([pictures[row] for row in checked], extractor.recipe, device))
+    images = list(pixels_of(checked, extractor.recipe, device))
     check_against_heads(folder, device, images, expected)
     return stages
-
-
-def _fit_heads(
-    choice: Choice, extractor: Extractor, pictures: Sequence[Picture], kind: str, rows: list[int]
-) -> tuple[list[HeadGraph], list[Floats]]:
-    """Each exit's head, fitted on every labelled image, and its scores on some rows."""
-    graphs: list[HeadGraph] = []
-    scores: list[Floats] = []
-    exits = track(choice.exits, "Fitting heads", len(choice.exits))
-    for exit, penalty, blends in zip(exits, choice.penalties, choice.blends, strict=True):
-        features = extractor.read(exit, pictures)
-        if exit.cut.gives == "features":
-            head = choice.trainer.fit(features, kind, penalty)
-            graphs.append(head_graph(head))
-            own = head.scores(features[rows])
-            scores.append(blend(own, scores[-1]) if blends else own)
-        else:
-            graphs.append(lambda graph, logits: logits)
-            scores.append(features[rows])
-    return graphs, scores
 
 
 def _tolerance(scores: Floats) -> float:
@@ -145,4 +114,6 @@ def _record(choice: Choice, pictures: Sequence[Picture]) -> Record:
     hashes = np.array([picture.hash for picture in pictures])
     fitted = choice.trainer.labels != UNKNOWN
     names = group_names_of(pictures)
-    return Record(hashes, outlines_of(pictures), choice.classes, names, fitted, choice.evidence)
+    return Record(
+        hashes, outlines_of(pictures), choice.likely_classes, names, fitted, choice.evidence
+    )

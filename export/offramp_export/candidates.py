@@ -21,6 +21,23 @@ _LEAST_SPEED_UP = 1.1
 _FAST_PRECISION = {"cpu": "int8", "cuda": "fp16"}
 
 
+def reference_lane(
+    backbone: Backbone, named: Sequence[Exit], classifier: Exit | None
+) -> list[Exit]:
+    """The FP32 exits at the reference's size: the user's if there are any, or else a spread."""
+    if named:
+        return [exit for exit in named if exit.size == named[-1].size]
+    exits = [Exit(cut, backbone.size) for cut in candidate_cuts(backbone)]
+    return [*exits, classifier] if classifier else exits
+
+
+def other_lanes(backbone: Backbone, named: Sequence[Exit], least_side: int) -> list[Exit]:
+    if named:
+        return [exit for exit in named if exit.size != named[-1].size]
+    sizes = smaller_sizes(backbone, least_side)
+    return [Exit(cut, size) for size in sizes for cut in candidate_cuts(backbone)]
+
+
 def candidate_cuts(backbone: Backbone) -> list[Cut]:
     """Block ends spread over the work, closer together in the deep layers that answer best."""
     return evenly_spaced(backbone.cuts, [(k / _CUTS) ** 0.7 for k in range(1, _CUTS + 1)])

@@ -33,6 +33,11 @@ _RANGE_IMAGES = 32
 _SHARD_IMAGES = 256
 
 
+def range_sample(pictures: Sequence[Picture]) -> list[Picture]:
+    """The images that INT8 is fitted to: a random few, whatever order the data comes in."""
+    return sorted(pictures, key=lambda picture: picture.hash)[:_RANGE_IMAGES]
+
+
 class Extractor:
     def __init__(
         self,
@@ -126,10 +131,12 @@ class Extractor:
         inner = [cut.position for cut in self._inner_cuts]
         folder = self._cache.entry(self._networks["fp32"].digest, "ranges", inner)
         by_hash = {picture.hash: picture for picture in self._pictures}
-        count = min(_RANGE_IMAGES, len(by_hash))
+        fresh = [picture.hash for picture in range_sample(self._pictures)]
         earlier = (path.read_bytes().split() for path in sorted(folder.glob("*.txt")))
-        usable = (used for used in earlier if len(used) == count and by_hash.keys() >= set(used))
-        hashes = next(usable, sorted(by_hash)[:count])
+        usable = (
+            used for used in earlier if len(used) == len(fresh) and by_hash.keys() >= set(used)
+        )
+        hashes = next(usable, fresh)
         variant = digest_of(hashes, inner, onnxruntime.__version__)
         with writing(folder / f"{variant}.txt") as scratch:
             scratch.write_bytes(b"\n".join(hashes))

@@ -19,7 +19,9 @@ HeadGraph = Callable[[Builder, str], str]
 """Adds the nodes that turn a tensor of features into one of class scores, and names the latter."""
 
 
-def head_graph(head: Head) -> HeadGraph:
+def head_graph(head: Head | None) -> HeadGraph:
+    if head is None:  # the features are a classifier's own scores
+        return lambda graph, features: features
     weights, intercepts = _linear_classifier(head)
     present = head.classifier.classes_
 

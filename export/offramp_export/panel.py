@@ -11,11 +11,10 @@ from offramp_calibrate.evaluation import macro_accuracy
 from offramp_calibrate.evidence import UNKNOWN, Evidence, Floats, Integers, Outcomes
 from offramp_calibrate.heads import Scaling, Trainer
 from offramp_calibrate.rules import RULES
-from offramp_calibrate.samples import Picture, outlines_of
+from offramp_calibrate.samples import outlines_of
 from offramp_export.cuts import evenly_spaced
 from offramp_export.exits import Exit
-from offramp_export.features import Extractor
-from offramp_export.options import Options
+from offramp_export.jobs import Job
 
 _LIKENESS_DEPTH = 0.7  # deep enough to ignore a shift, shallow enough to tell two cats apart
 
@@ -28,16 +27,10 @@ class Scored(NamedTuple):
 
 
 class Panel:
-    def __init__(
-        self,
-        extractor: Extractor,
-        pictures: Sequence[Picture],
-        labels: Integers,
-        class_count: int,
-        options: Options,
-        exits: Iterable[Exit],
-    ) -> None:
-        """The labelled pictures come first. `exits` are extracted in the pass that finds groups."""
+    def __init__(self, job: Job, rows: Sequence[int], exits: Iterable[Exit]) -> None:
+        """Some of the job's images, in order. `exits` are extracted in the pass that finds groups."""
+        extractor, options, labels = job.extractor, job.options, job.labels[list(rows)]
+        pictures = [job.pictures[row] for row in rows]
         self.extractor, self.pictures, self._options = extractor, pictures, options
         backbone = extractor.backbone
         likeness = Exit(evenly_spaced(backbone.cuts, [_LIKENESS_DEPTH])[0], backbone.size)
@@ -47,7 +40,9 @@ class Panel:
         self.classes = likely_classes(labels, features)
         named = [picture.groups for picture in pictures]
         groups = find_groups(self.classes, outlines_of(pictures), named, features)
-        self.trainer = Trainer(labels, groups, class_count, not options.keep_head, options.seed)
+        self.trainer = Trainer(
+            labels, groups, len(job.classes), not options.keep_head, options.seed
+        )
         # The heads have as good as seen an unlabelled near-duplicate of a labelled image.
         self._counted = (labels != UNKNOWN) | ~np.isin(groups, groups[labels != UNKNOWN])
 
@@ -75,7 +70,7 @@ class Panel:
         return Scored(scores[self._counted], penalty, float(accuracy), misfit)
 
 
-def screening_rows(labels: Integers, most: int, seed: int) -> Integers:
+def screening_rows(labels: Integers, most: int, seed: int) -> list[int]:
     """About `most` labelled rows, as even over the classes as can be, and as many unlabelled."""
     order = np.random.default_rng(seed).permutation(len(labels))
     ranks = np.empty(len(labels), np.int64)
@@ -84,4 +79,4 @@ def screening_rows(labels: Integers, most: int, seed: int) -> Integers:
         ranks[members] = range(len(members))
     labelled = np.sort(ranks[labels != UNKNOWN])
     each = max(4, labelled[most]) if len(labelled) > most else len(labels)
-    return np.flatnonzero(ranks < np.where(labels == UNKNOWN, most, each))
+    return list(np.flatnonzero(ranks < np.where(labels == UNKNOWN, most, each)).tolist())

@@ -1,37 +1,27 @@
 """--method paper: steps 2 to 12 of Fig. 1 in Savchenko (2020). The refit of step 13 is common."""
 
-from collections.abc import Sequence
-
 import numpy as np
 
-from offramp_calibrate.evidence import Evidence, Integers, Outcomes
+from offramp_calibrate.evidence import Evidence, Outcomes
 from offramp_calibrate.heads import SKLEARN_PENALTY, Trainer
 from offramp_calibrate.rules import RULES
-from offramp_calibrate.samples import Picture
 from offramp_export.candidates import in_precisions
 from offramp_export.cuts import evenly_spaced
 from offramp_export.exits import Exit
-from offramp_export.features import Extractor
-from offramp_export.options import Options
-from offramp_export.selection import Choice
+from offramp_export.jobs import Choice, Job
 
 _DEFAULT_DEPTHS = (0.6, 0.8, 1.0)
 
 
-def choose_as_paper(
-    extractor: Extractor,
-    options: Options,
-    named: Sequence[Exit],
-    pictures: Sequence[Picture],
-    labels: Integers,
-) -> Choice:
-    backbone, parts = extractor.backbone, options.parts
+def choose_as_paper(job: Job) -> Choice:
+    extractor, pictures, labels = job.extractor, job.pictures, job.labels
+    backbone, parts = extractor.backbone, job.options.parts
     spaced = [Exit(cut, backbone.size) for cut in evenly_spaced(backbone.cuts, _DEFAULT_DEPTHS)]
-    exits = in_precisions(named or spaced, [parts.precision.replace("auto", "fp32")])
+    exits = in_precisions(job.named or spaced, [parts.precision.replace("auto", "fp32")])
     extractor.extract(exits, pictures)
 
     alone = np.arange(len(labels))
-    trainer = Trainer(labels, alone, int(labels.max()) + 1, balanced=False, seed=options.seed)
+    trainer = Trainer(labels, alone, len(job.classes), balanced=False, seed=job.options.seed)
     validates = trainer.folds(2) == 1  # stratified, with delta = 0.5
     outcomes = []
     for exit in exits:
@@ -39,5 +29,5 @@ def choose_as_paper(
         head = trainer.fit(features, parts.head, SKLEARN_PENALTY, ~validates)
         outcomes.append(Outcomes.of(head.scores(features[validates]), RULES[parts.rule].confidence))
     evidence = Evidence(labels[validates], alone[validates], outcomes[-1].answers, outcomes, True)
-    penalties, blends = [SKLEARN_PENALTY] * len(exits), [False] * len(exits)
-    return Choice(exits, penalties, blends, exits[-1], evidence, trainer, labels)
+    penalties = dict.fromkeys(exits, SKLEARN_PENALTY)
+    return Choice(exits, [False] * len(exits), exits[-1], penalties, evidence, trainer, labels)

@@ -2,7 +2,8 @@
 
 import logging
 import os
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -22,31 +23,43 @@ from offramp_calibrate.settings import explain_shortage
 from offramp_export.assembly import write_model
 from offramp_export.backbones import Backbone, load_backbone
 from offramp_export.cache import open_cache
+from offramp_export.candidates import reference_lane
 from offramp_export.classifier import class_names, classifier_cut
 from offramp_export.exits import Exit, parse_exits
 from offramp_export.features import Extractor
+from offramp_export.jobs import Choice, Job
 from offramp_export.options import Options, parse_size
 from offramp_export.paper import choose_as_paper
 from offramp_export.preprocessing import make_recipe
-from offramp_export.selection import Choice, Selection
+from offramp_export.selection import choose_fastest
 
 log = logging.getLogger(__name__)
 
+Location = str | os.PathLike[str]
+
 
 def export(
-    backbone: str | os.PathLike[str],
-    data: str | os.PathLike[str] | None,
-    out: str | os.PathLike[str],
-    **settings: Any,
+    backbone: Location, data: Location | None, out: Location, **settings: Any
 ) -> tuple[StageInfo, ...]:
     """Write a model folder, and return its stages' metadata.
 
     The keyword arguments are the options of `offramp export`, as listed by `Options`.
     """
     options = Options(**settings)
+    check_target(Path(out))
+    with open_job(backbone, data, options) as job:
+        choice = choose_as_paper(job) if options.method == "paper" else choose_fastest(job)
+        with publishing(Path(out)) as draft:
+            stages = write_model(draft, job, choice)
+    _explain(job, choice)
+    return stages
+
+
+@contextmanager
+def open_job(spec: Location, data: Location | None, options: Options) -> Iterator[Job]:
+    """Read and check the inputs, the quick ones first."""
     if data is None and not (options.keep_head and options.unlabelled):
         raise UsageError("Give labelled images with --data, or use --keep-head with --unlabelled.")
-    check_target(Path(out))
     target = choose_device(options.device, options.threads, options.batch_size or 1)
     # --threads and --batch-size describe where the model will run; the export uses all it has.
     here = choose_device(target.kind)
@@ -54,40 +67,32 @@ def export(
     if dataset and not options.keep_head:
         check_trainable(dataset.labels)
 
-    network = load_backbone(os.fspath(backbone), parse_size(options.input_size))
-    target = target if network.batchable else replace(target, batch_size=1)
+    backbone = load_backbone(os.fspath(spec), parse_size(options.input_size))
+    target = target if backbone.batchable else replace(target, batch_size=1)
     recipe = make_recipe(
-        network, options.preprocess, options.mean, options.std, options.channel_order, options.fit
+        backbone, options.preprocess, options.mean, options.std, options.channel_order, options.fit
     )
-    classifier = Exit(classifier_cut(network), network.size) if options.keep_head else None
-    named = _named_exits(network, options, classifier)
+    classifier = Exit(classifier_cut(backbone), backbone.size) if options.keep_head else None
+    named = _named_exits(backbone, options, classifier)
+    classes = tuple(dataset.classes if dataset else ())
     if classifier:
         classes = class_names(classifier.cut, options.classes)
         dataset = dataset and replace(dataset, labels=[""] * len(dataset.labels))
     pictures = read_pictures(dataset, options.unlabelled, recipe, here)
+    if not pictures:
+        raise DataError("None of the images could be read.")
+    log.info("%d images, %d classes.", len(pictures), len(classes))
 
     with open_cache() as cache, threadpool_limits(here.threads):
         inner_cuts = [exit.cut for exit in named if not exit.cut.ends_block]
-        extractor = Extractor(
-            network, recipe, options.parts.pooling, here, cache, pictures, inner_cuts
-        )
+        pooling = options.parts.pooling
+        extractor = Extractor(backbone, recipe, pooling, here, cache, pictures, inner_cuts)
         if classifier:
-            selection = Selection(extractor, options, target, len(classes), named, classifier)
-            labels = _own_answers(selection, classifier, pictures)
+            extractor.extract(reference_lane(backbone, named, classifier), pictures)
+            labels = _own_answers(extractor, classifier, pictures)
         else:
-            assert dataset
-            classes = tuple(dataset.classes)
-            selection = Selection(extractor, options, target, len(classes), named)
             labels = _given_labels(pictures, classes)
-        log.info("%d images in %d classes.", len(pictures), len(classes))
-        if options.method == "paper":
-            choice = choose_as_paper(extractor, options, named, pictures, labels)
-        else:
-            choice = selection.choose(pictures, labels)
-        with publishing(Path(out)) as draft:
-            stages = write_model(draft, choice, extractor, pictures, classes, options, target)
-    _explain(choice, options, classes)
-    return stages
+        yield Job(options, target, extractor, pictures, labels, classes, named, classifier)
 
 
 def _named_exits(backbone: Backbone, options: Options, classifier: Exit | None) -> list[Exit]:
@@ -109,12 +114,8 @@ def _given_labels(pictures: Sequence[Picture], classes: Sequence[str]) -> Intege
     return class_numbers([picture.label for picture in pictures], classes)
 
 
-def _own_answers(selection: Selection, classifier: Exit, pictures: Sequence[Picture]) -> Integers:
-    if not pictures:
-        raise DataError("None of the images could be read.")
-    # One pass gives the features of the whole lane too.
-    selection.extractor.extract(selection.reference_lane(), pictures)
-    answers: Integers = selection.extractor.read(classifier, pictures).argmax(axis=1)
+def _own_answers(extractor: Extractor, classifier: Exit, pictures: Sequence[Picture]) -> Integers:
+    answers: Integers = extractor.read(classifier, pictures).argmax(axis=1)
     if len(set(answers)) < 2:
         raise DataError(
             "The classifier gives every image the same answer, so there is nothing to learn. "
@@ -123,23 +124,21 @@ def _own_answers(selection: Selection, classifier: Exit, pictures: Sequence[Pict
     return answers
 
 
-def _explain(choice: Choice, options: Options, classes: Sequence[str]) -> None:
+def _explain(job: Job, choice: Choice) -> None:
     """Tell the user what limited the result."""
-    labelled = choice.trainer.labels != UNKNOWN
-    labels, groups = choice.trainer.labels[labelled], choice.trainer.groups[labelled]
+    labelled = job.labels != UNKNOWN
+    labels, groups = job.labels[labelled], choice.trainer.groups[labelled]
     if (count := len(set(groups))) < len(groups):
-        log.info(
-            "With near-duplicates left out together, %d images count as %d.", len(groups), count
-        )
-    for label in np.unique(labels) if not options.keep_head else ():
+        log.info("With near-duplicates taken together, %d images count as %d.", len(groups), count)
+    for label in () if job.classifier else np.unique(labels):
         if len(set(groups[labels == label])) == 1:
             log.warning(
                 "All images of %r are near-duplicates or share a group, so its accuracy cannot "
                 "be estimated. Add images from another source.",
-                classes[label],
+                job.classes[label],
             )
-    if RULES[options.parts.rule].promises:
-        explain_shortage(choice.evidence, max(2, len(choice.exits)), options.alpha)
+    if RULES[job.options.parts.rule].promises:
+        explain_shortage(choice.evidence, max(2, len(choice.exits)), job.options.alpha)
         if choice.reference.precision != "fp32":
             log.warning(
                 "These images cannot show that %s stays within alpha of FP32. As you asked for "

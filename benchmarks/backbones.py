@@ -1,0 +1,35 @@
+"""The benchmarks' backbones as ONNX files, converted once."""
+
+from pathlib import Path
+
+import onnx
+
+from offramp_export.cache import writing
+
+PRESETS = {
+    "resnet18": "hf://timm/resnet18.a1_in1k",
+    "resnet50": "hf://timm/resnet50.a1_in1k",
+    "efficientnet_b0": "hf://timm/efficientnet_b0.ra_in1k",
+    "mobilenetv3": "hf://timm/mobilenetv3_large_100.ra_in1k",
+}
+INCEPTION = "inception_resnet_v2"
+
+
+def backbone_file(name: str, work: Path) -> Path:
+    path = work / f"{name}.onnx"
+    if not path.exists():
+        from benchmarks.inception_weights import save_inception_resnet_v2
+        from offramp_export.keras_import import convert
+
+        work.mkdir(parents=True, exist_ok=True)
+        spec = PRESETS.get(name, str(path.with_suffix(".keras")))
+        if name == INCEPTION:
+            save_inception_resnet_v2(Path(spec))
+        with writing(path) as scratch:
+            onnx.save(convert(spec), scratch, "protobuf")
+    return path
+
+
+def preprocess_of(name: str) -> str | None:
+    """The presets bring their own."""
+    return "inception" if name == INCEPTION else None

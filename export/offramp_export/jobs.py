@@ -1,0 +1,65 @@
+"""What an export works on, and what it decides."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+
+from offramp.devices import Device
+from offramp.progress import track
+from offramp_calibrate.evidence import Evidence, Floats, Integers
+from offramp_calibrate.heads import Head, Trainer
+from offramp_calibrate.planning import blend
+from offramp_calibrate.samples import Picture
+from offramp_export.costs import Cost
+from offramp_export.exits import Exit
+from offramp_export.features import Extractor
+from offramp_export.options import Options
+
+
+@dataclass(frozen=True)
+class Job:
+    options: Options
+    device: Device  # that the plan is for
+    extractor: Extractor
+    pictures: Sequence[Picture]  # the labelled ones first
+    labels: Integers
+    classes: tuple[str, ...]
+    named: Sequence[Exit]  # the user's exits, in FP32
+    classifier: Exit | None  # the user's own, which then is the reference and ends the plan
+
+
+@dataclass(frozen=True)
+class Choice:
+    """A plan, with what it takes to fit its heads and set its thresholds."""
+
+    exits: list[Exit]
+    blends: list[bool]
+    reference: Exit
+    penalties: Mapping[Exit, float]
+    evidence: Evidence
+    trainer: Trainer
+    likely_classes: Integers  # each image's label, or a guess at it
+    screened: Mapping[Exit, tuple[float, Cost]] = field(default_factory=dict)  # with accuracy
+
+
+def fit_heads(job: Job, choice: Choice, exits: Sequence[Exit]) -> list[Head | None]:
+    """Heads fitted on every labelled image. The user's classifier needs none."""
+
+    def fit(exit: Exit) -> Head:
+        features = job.extractor.read(exit, job.pictures)
+        return choice.trainer.fit(features, job.options.parts.head, choice.penalties[exit])
+
+    exits_in_turn = track(exits, "Fitting heads", len(exits))
+    return [None if exit == job.classifier else fit(exit) for exit in exits_in_turn]
+
+
+def exit_scores(
+    job: Job, choice: Choice, heads: Sequence[Head | None], pictures: Sequence[Picture]
+) -> list[Floats]:
+    """What each stage of the plan should give for some pictures, according to scikit-learn."""
+    job.extractor.extract(choice.exits, pictures)
+    scores: list[Floats] = []
+    for exit, head, blends in zip(choice.exits, heads, choice.blends, strict=True):
+        features = job.extractor.read(exit, pictures)
+        own = features if head is None else head.scores(features)
+        scores.append(blend(own, scores[-1]) if blends else own)
+    return scores
