@@ -26,6 +26,7 @@ COMMANDS = {
     "predict": Entry("offramp.commands", "cpu", "Classify images."),
     "inspect": Entry("offramp.commands", "cpu", "Show what a model holds."),
     "bench": Entry("offramp.commands", "cpu", "Time a model and its stages on this machine."),
+    "pack": Entry("offramp_export.packing", "export", "Write a model as one ONNX file."),
     "serve": Entry("offramp.server.commands", "serve", "Serve a model over HTTP."),
 }
 

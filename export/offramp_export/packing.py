@@ -1,0 +1,112 @@
+"""`offramp pack`: write a model as one ONNX file, once that is seen to answer as the chain does."""
+
+import logging
+import os
+import tempfile
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+import click
+import numpy as np
+import onnx
+from google.protobuf.message import DecodeError
+
+from offramp.cascade import _route
+from offramp.devices import choose_device
+from offramp.errors import ModelError, UsageError
+from offramp.executors import IMAGE, SCORES
+from offramp.folder import WEIGHTS, stage_path
+from offramp.metadata import known_image
+from offramp.model import Model, load
+from offramp.options import device_options, model_argument
+from offramp.predictions import softmax
+from offramp.sessions import open_session
+from offramp_export.graphs import tensor_type, untyped
+from offramp_export.packed_graph import PRODUCER, THRESHOLDS, packed_graph
+
+logger = logging.getLogger(__name__)
+
+
+@click.command("pack")
+@model_argument
+@click.option("--out", required=True, metavar="FILE.onnx", help="Where to write the file.")
+@device_options()
+def pack_command(**settings: Any) -> None:
+    """Write a model as one ONNX file that runs without Offramp."""
+    path = pack(**settings)
+    logger.info("Wrote %s (%.1f MB).", path, path.stat().st_size / 1e6)
+
+
+def pack(
+    model: str | os.PathLike[str],
+    out: str | os.PathLike[str],
+    device: str = "auto",
+    threads: int | None = None,
+    batch_size: int | None = None,
+) -> Path:
+    """Write the model folder as the file `out`. The other arguments open the chain to check it."""
+    target = Path(out).resolve()
+    _check_target(target)
+    chain = load(model, device, threads, batch_size)
+    if (chain.folder / WEIGHTS).stat().st_size > onnx.checker.MAXIMUM_PROTOBUF:
+        raise ModelError(f"{model} is over the 2 GB that one ONNX file holds. Deploy the folder.")
+    paths = (stage_path(chain.folder, stage.stage) for stage in chain.stages)
+    packed = packed_graph([onnx.load(path) for path in paths], chain.stages)
+
+    target.parent.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(prefix=".offramp-", dir=target.parent) as scratch:
+        draft = Path(scratch, "packed.onnx")
+        with draft.open("wb") as file:
+            file.write(packed.SerializeToString())
+            file.flush()
+            os.fsync(file.fileno())
+        _check_against_chain(draft, chain)
+        _check_target(target)  # again, as some time has passed
+        draft.replace(target)
+    return target
+
+
+def _check_target(target: Path) -> None:
+    """Refuse to replace anything but an empty file or a packed one."""
+    if not target.exists():
+        return
+    if target.is_file() and target.stat().st_size <= onnx.checker.MAXIMUM_PROTOBUF:
+        content = target.read_bytes()
+        with suppress(DecodeError):
+            if not content or onnx.load_from_string(content).producer_name == PRODUCER:
+                return
+    raise UsageError(
+        f"{target} exists and is not a packed Offramp model, so it is left alone. "
+        "Choose another --out."
+    )
+
+
+def _check_against_chain(path: Path, chain: Model) -> None:
+    """Steer the known image to every exit in turn, by feeding the file its thresholds."""
+    image = known_image(chain.recipe.size)
+    expected = [output.scores for output in chain.every_stage([image])]
+    probe = onnx.load(path)
+    probe.graph.input.append(tensor_type(THRESHOLDS, np.float32, [len(expected)]))
+    probe.graph.output.append(untyped(SCORES))
+    try:
+        session = open_session(
+            probe.SerializeToString(), choose_device("cpu", chain.device.threads)
+        )
+    except Exception as error:  # ONNX Runtime's errors share no narrower base
+        raise ModelError(f"ONNX Runtime cannot open {chain.folder} as one file: {error}") from error
+
+    for index, _, _ in _route(chain.stages):
+        stage = chain.stages[index]
+        thresholds = np.where(np.arange(len(expected)) < index, np.inf, -np.inf).astype(np.float32)
+        feeds = {IMAGE: image[np.newaxis], THRESHOLDS: thresholds}
+        label, probabilities, exit, scores = session.run(None, feeds)
+        if not (
+            np.sqrt(np.mean((scores - expected[index]) ** 2)) <= stage.known_tolerance
+            and np.allclose(probabilities, softmax(scores, stage.temperature), atol=1e-4)
+            and (label.item(), exit.item()) == (scores.argmax(), stage.stage)
+        ):
+            raise ModelError(
+                f"As one file, {chain.folder} answers differently at exit {stage.stage}, so "
+                "nothing was written. Try another ONNX Runtime version, or deploy the folder."
+            )
