@@ -1,6 +1,8 @@
 """`offramp calibrate` and `offramp evaluate`."""
 
 import json
+import sys
+from pathlib import Path
 from typing import Any
 
 import click
@@ -10,7 +12,7 @@ from offramp.extras import needs_extra
 from offramp.model import load
 from offramp.options import device_options, json_option, model_argument
 from offramp.terminal import percent, print_model, print_table
-from offramp_calibrate.evaluation import evaluate
+from offramp_calibrate.evaluation import Evaluation, evaluate
 
 
 @click.command("calibrate")
@@ -31,25 +33,44 @@ def calibrate_command(**settings: Any) -> None:
 @model_argument
 @click.option("--data", required=True, metavar="DATA", help="Class folders, or a CSV list.")
 @json_option
+@click.option(
+    "--report",
+    type=click.Path(dir_okay=False, path_type=Path),
+    metavar="FILE.html",
+    help="Also write a page of charts, classes and mistakes.",
+)
 @device_options()
-def evaluate_command(model: str, data: str, as_json: bool, **device: Any) -> int:
+def evaluate_command(
+    model: str, data: str, as_json: bool, report: Path | None, **device: Any
+) -> int:
     """Score a model on labelled images."""
-    opened = load(model, **device)
-    evaluation = evaluate(opened, read_dataset(data, "evaluate"))
-    summary = evaluation.summary()
+    if report is not None:
+        with needs_extra("export"):
+            from offramp_calibrate.report import check_report_path, write_report
+
+        check_report_path(report)
+    evaluation = evaluate(load(model, **device), read_dataset(data, "evaluate"))
     if as_json:
-        print(json.dumps(summary))
+        print(json.dumps(evaluation.summary()))
     else:
-        columns = (
-            summary[key] for key in ("exit_shares", "exit_accuracies", "exit_calibration_errors")
-        )
-        rows = [
-            [str(stage.stage), stage.exit, *map(percent, values)]
-            for stage, *values in zip(opened.stages, *columns, strict=True)
-        ]
-        print_table(["", "exit", "share", "accuracy", "calibration error"], rows)
-        print(
-            "Accuracy {accuracy:.2%}, macro accuracy {macro_accuracy:.2%}, calibration error "
-            "{calibration_error:.1%}, on {images} images.".format(**summary)
-        )
+        _print_evaluation(evaluation)
+    if report is not None:
+        sys.stdout.flush()  # the results stand, whatever becomes of the report
+        write_report(evaluation, report)
     return int(evaluation.unreadable > 0)
+
+
+def _print_evaluation(evaluation: Evaluation) -> None:
+    summary = evaluation.summary()
+    columns = (
+        summary[key] for key in ("exit_shares", "exit_accuracies", "exit_calibration_errors")
+    )
+    rows = [
+        [str(stage.stage), stage.exit, *map(percent, values)]
+        for stage, *values in zip(evaluation.model.stages, *columns, strict=True)
+    ]
+    print_table(["", "exit", "share", "accuracy", "calibration error"], rows)
+    print(
+        "Accuracy {accuracy:.2%}, macro accuracy {macro_accuracy:.2%}, calibration error "
+        "{calibration_error:.1%}, on {images} images.".format(**summary)
+    )

@@ -1,23 +1,23 @@
 """Score a model on labelled images. It needs nothing beyond the runtime."""
 
 import logging
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from offramp.datasets import Dataset
-from offramp.decoding import decode_all
+from offramp.decoding import batched, decode_all
 from offramp.errors import DataError, ImageError
 from offramp.folder import CALIBRATION
 from offramp.model import Model
 from offramp.progress import track
-from offramp_calibrate.evidence import Floats, Integers, shares
+from offramp_calibrate.evidence import Floats, Integers, Outcomes, shares
 from offramp_calibrate.record import Record
-from offramp_calibrate.samples import class_numbers, hash_of
+from offramp_calibrate.rules import RULES
+from offramp_calibrate.samples import Picture, class_numbers, hash_of, outline_of, pixels_of
 
 log = logging.getLogger(__name__)
 
@@ -29,7 +29,7 @@ class Evaluation:
     """Parallel arrays over the images that could be read."""
 
     model: Model
-    paths: list[Path]
+    pictures: list[Picture]
     labels: Integers
     answers: Integers
     leaves: Integers  # the exit, from 0
@@ -58,7 +58,7 @@ class Evaluation:
 
 def evaluate(model: Model, dataset: Dataset) -> Evaluation:
     labels = class_numbers(dataset.labels, model.classes)
-    fitted, rows, seen = _fitted_hashes(model), [], []
+    fitted, rows, pictures = _fitted_hashes(model), [], []
 
     def readable() -> Iterator[NDArray[np.uint8]]:
         ahead = 2 * model.device.batch_size
@@ -68,24 +68,35 @@ def evaluate(model: Model, dataset: Dataset) -> Evaluation:
                 log.warning("Skipped %s: %s", dataset.paths[row], pixels)
             else:
                 rows.append(row)
-                seen.append(hash_of(pixels) in fitted)
+                pictures.append(Picture(dataset.paths[row], hash_of(pixels), outline_of(pixels)))
                 yield pixels
 
     predictions = list(model.predict_many(readable()))
     if not predictions:
         raise DataError("None of the images could be read.")
-    if any(seen):
-        log.warning("The heads were fitted on %d of these images, which flatters them.", sum(seen))
+    if seen := sum(picture.hash in fitted for picture in pictures):
+        log.warning("The heads were fitted on %d of these images, which flatters them.", seen)
     return Evaluation(
         model,
-        [dataset.paths[row] for row in rows],
+        pictures,
         labels[rows],
         class_numbers([prediction.label for prediction in predictions], model.classes),
         np.array([prediction.exit for prediction in predictions]) - 1,
         np.array([prediction.probability for prediction in predictions]),
         unreadable=len(labels) - len(rows),
-        seen_in_training=sum(seen),
+        seen_in_training=seen,
     )
+
+
+def score_every_exit(model: Model, pictures: Sequence[Picture]) -> list[Outcomes]:
+    """What each exit makes of every picture, with none leaving early."""
+    confidence = RULES[model.stages[0].rule].confidence
+    pixels = track(pixels_of(pictures, model.recipe, model.device), "Scoring", len(pictures))
+    by_batch = [
+        [Outcomes.of(output.scores, confidence) for output in model.every_stage(batch)]
+        for batch in batched(pixels, model.device.batch_size)
+    ]
+    return [Outcomes.join(parts) for parts in zip(*by_batch, strict=True)]
 
 
 def class_accuracies(labels: Integers, answers: Integers) -> dict[int, float]:

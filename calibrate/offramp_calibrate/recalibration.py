@@ -9,15 +9,14 @@ from pathlib import Path
 import numpy as np
 
 from offramp.datasets import read_dataset
-from offramp.decoding import batched
 from offramp.devices import choose_device
 from offramp.errors import DataError, UsageError
 from offramp.folder import WEIGHTS, read_folder, stage_path
 from offramp.metadata import StageInfo
 from offramp.model import Model
-from offramp.progress import track
 from offramp.stage_files import read_stage, write_stage
 from offramp_calibrate.duplicates import find_groups
+from offramp_calibrate.evaluation import score_every_exit
 from offramp_calibrate.evidence import UNKNOWN, Evidence, Outcomes
 from offramp_calibrate.promise import Promise
 from offramp_calibrate.publishing import publishing
@@ -28,7 +27,6 @@ from offramp_calibrate.samples import (
     class_numbers,
     group_names_of,
     outlines_of,
-    pixels_of,
     read_pictures,
 )
 from offramp_calibrate.settings import calibrated, check_alpha, explain_shortage
@@ -89,7 +87,7 @@ def _with_pictures(record: Record, model: Model, pictures: Sequence[Picture]) ->
     pictures = [picture for picture in pictures if picture.hash not in known]
     if not pictures:
         raise DataError("The model has already met every one of these images. Give new ones.")
-    exits = _outcomes(model, pictures)
+    exits = score_every_exit(model, pictures)
     labels = exits[-1].answers if old.mimics_classifier else labels[unseen]
 
     classes = np.concatenate(
@@ -115,13 +113,3 @@ def _with_pictures(record: Record, model: Model, pictures: Sequence[Picture]) ->
     hashes = np.concatenate([record.hashes, [picture.hash for picture in pictures]])
     fitted = np.concatenate([record.fitted, np.zeros(len(pictures), bool)])
     return Record(hashes[kept], outlines[kept], classes[kept], names[kept], fitted[kept], evidence)
-
-
-def _outcomes(model: Model, pictures: Sequence[Picture]) -> list[Outcomes]:
-    confidence = RULES[model.stages[0].rule].confidence
-    pixels = track(pixels_of(pictures, model.recipe, model.device), "Scoring", len(pictures))
-    by_batch = [
-        [Outcomes.of(output.scores, confidence) for output in model.every_stage(batch)]
-        for batch in batched(pixels, model.device.batch_size)
-    ]
-    return [Outcomes.join(parts) for parts in zip(*by_batch, strict=True)]

@@ -1,0 +1,105 @@
+"""Charts and thumbnails, as data URLs.
+
+No class name or path is drawn here: matplotlib would read `$` as mathematics, and its font lacks
+most scripts. Names belong in the page's own text.
+"""
+
+import base64
+import io
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+
+import numpy as np
+from matplotlib import style
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+from matplotlib.ticker import MaxNLocator, PercentFormatter
+from numpy.typing import NDArray
+from PIL import Image
+
+from offramp_calibrate.report.findings import ClassResult
+from offramp_calibrate.report.tradeoff import Point
+
+_BLUE, _ORANGE, _GREY, _FAINT = "#2563b0", "#c2570c", "#5b6675", "#e3e7ed"
+_STYLE = {
+    "figure.figsize": (4.6, 3.2),
+    "figure.constrained_layout.use": True,
+    "axes.spines.top": False,
+    "axes.spines.right": False,
+    "axes.edgecolor": _GREY,
+    "axes.labelcolor": _GREY,
+    "axes.grid": True,
+    "axes.axisbelow": True,
+    "grid.color": _FAINT,
+    "xtick.color": _GREY,
+    "ytick.color": _GREY,
+    "legend.frameon": False,
+    "legend.fontsize": 9,
+    "legend.columnspacing": 1.2,
+}
+_LABEL_GAP = 0.12  # of the time axis: nearer alphas would print over each other
+_THUMBNAIL = (224, 224)
+
+
+def tradeoff_chart(points: Sequence[Point], own_alpha: float, measure: str, last: float) -> str:
+    """`measure`, a field of Point, against time. `last` is the last exit's value of it."""
+    times = [point.milliseconds for point in points]
+    values = [getattr(point, measure) for point in points]
+    own = [point.alpha for point in points].index(own_alpha)
+    svg = io.BytesIO()
+    with _chart(svg, "estimated ms an image", measure.replace("_", " ")) as axes:
+        axes.plot(times, values, "o-", color=_BLUE, markersize=4, label="other alphas")
+        axes.plot(times[own], values[own], "o", color=_ORANGE, markersize=8, label="this model")
+        axes.axhline(last, color=_GREY, linestyle="--", linewidth=1, label="last exit", zorder=1)
+        axes.margins(0.1, 0.18)
+        labelled: list[float] = []
+        for index in (own, *range(len(points))):
+            if all(abs(times[index] - time) > _LABEL_GAP * np.ptp(times) for time in labelled):
+                labelled.append(times[index])
+                axes.annotate(
+                    f"{points[index].alpha:g}",
+                    (times[index], values[index]),
+                    xytext=(4, -13),
+                    textcoords="offset points",
+                    color=_ORANGE if index == own else _BLUE,
+                    fontsize=9,
+                )
+    return _data_url("image/svg+xml", svg)
+
+
+def classes_chart(results: Sequence[ClassResult], with_last_exit: bool) -> str:
+    """Every class's accuracy in rising order, however many classes there are."""
+    svg = io.BytesIO()
+    with _chart(svg, "classes, the least accurate first", "accuracy") as axes:
+        own = [result.accuracy for result in results]
+        axes.stairs(own, fill=True, color=_BLUE, alpha=0.35, label="this model")
+        if with_last_exit:
+            last = sorted(result.last_exit_accuracy for result in results)
+            axes.stairs(last, baseline=None, color=_GREY, linestyle="--", label="last exit")
+        axes.set(xlim=(0, len(results)), ylim=(0, 1.02))
+        axes.xaxis.set_major_locator(MaxNLocator("auto", integer=True, steps=[1, 2, 5, 10]))
+    return _data_url("image/svg+xml", svg)
+
+
+def thumbnail(pixels: NDArray[np.uint8]) -> str:
+    image, jpeg = Image.fromarray(pixels), io.BytesIO()
+    image.thumbnail(_THUMBNAIL)
+    image.save(jpeg, "JPEG", quality=85)
+    return _data_url("image/jpeg", jpeg)
+
+
+@contextmanager
+def _chart(svg: io.BytesIO, across: str, up: str) -> Iterator[Axes]:
+    """Axes with a share up the side, saved to `svg` after the block. No matplotlibrc applies."""
+    with style.context(_STYLE, after_reset=True):
+        figure = Figure()
+        axes = figure.add_subplot(xlabel=across, ylabel=up)
+        axes.yaxis.set_major_formatter(PercentFormatter(1))
+        axes.yaxis.set_major_locator(MaxNLocator(6, steps=[1, 2, 5, 10]))
+        yield axes
+        figure.legend(loc="outside upper center", ncols=3)
+        figure.savefig(svg, format="svg")
+
+
+def _data_url(media_type: str, content: io.BytesIO) -> str:
+    return f"data:{media_type};base64,{base64.b64encode(content.getvalue()).decode()}"

@@ -1,0 +1,51 @@
+"""Where the model goes wrong: classes, pairs of classes and single images."""
+
+from collections import Counter
+from typing import NamedTuple
+
+import numpy as np
+
+from offramp_calibrate.evaluation import class_accuracies
+from offramp_calibrate.evidence import Floats, Integers
+
+
+class ClassResult(NamedTuple):
+    label: int
+    images: int
+    accuracy: float
+    last_exit_accuracy: float
+
+    @property
+    def loss(self) -> float:
+        return self.last_exit_accuracy - self.accuracy
+
+
+class Confusion(NamedTuple):
+    label: int
+    answer: int
+    images: int
+    share: float  # of the label's images
+
+
+def class_results(labels: Integers, answers: Integers, last_answers: Integers) -> list[ClassResult]:
+    """Each class that has images, the least accurate first."""
+    sizes, at_last = np.bincount(labels), class_accuracies(labels, last_answers)
+    results = [
+        ClassResult(label, int(sizes[label]), accuracy, at_last[label])
+        for label, accuracy in class_accuracies(labels, answers).items()
+    ]
+    return sorted(results, key=lambda result: (result.accuracy, -result.images))
+
+
+def confusions(labels: Integers, answers: Integers) -> list[Confusion]:
+    """Each pair of a label and a wrong answer, the commonest first."""
+    sizes, wrong = np.bincount(labels).tolist(), answers != labels
+    pairs = Counter(zip(labels[wrong].tolist(), answers[wrong].tolist(), strict=True))
+    found = [Confusion(*pair, count, count / sizes[pair[0]]) for pair, count in pairs.items()]
+    return sorted(found, key=lambda confusion: (-confusion.images, -confusion.share))
+
+
+def mistakes(labels: Integers, answers: Integers, probabilities: Floats) -> list[int]:
+    """The rows with a wrong answer, the most confident first."""
+    wrong: list[int] = np.flatnonzero(answers != labels).tolist()
+    return sorted(wrong, key=lambda row: -probabilities[row])
