@@ -66,8 +66,16 @@ def _stack(arrays: Sequence[NDArray[Any]]) -> NDArray[Any]:
     return arrays[0][np.newaxis] if len(arrays) == 1 else np.stack(arrays)
 
 
-def open_executor(graphs: Sequence[Path | bytes], device: Device) -> Executor:
-    return CpuExecutor(graphs, device)
+def open_executor(
+    graphs: Sequence[Path | bytes], device: Device, *, always_full: bool = False
+) -> Executor:
+    """With `always_full`, a GPU prepares for full batches alone, and pads any smaller one."""
+    if device.kind == "cpu":
+        return CpuExecutor(graphs, device)
+    from offramp.cuda.executor import BufferExecutor, buckets_for
+
+    buckets = [device.batch_size] if always_full else buckets_for(device.batch_size)
+    return BufferExecutor(graphs, device, buckets)
 
 
 def run_every_stage(

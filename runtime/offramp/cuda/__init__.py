@@ -1,0 +1,1 @@
+"""Running stages on an NVIDIA GPU, with nothing but onnxruntime-gpu and NumPy."""

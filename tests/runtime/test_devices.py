@@ -1,0 +1,108 @@
+import logging
+
+import onnxruntime
+import pytest
+
+from offramp import devices
+from offramp.cuda import availability
+from offramp.devices import Device, choose_device
+from offramp.errors import DeviceError, UsageError
+from offramp.sessions import open_session
+
+
+@pytest.fixture(autouse=True)
+def cpu_wheel(monkeypatch, tmp_path):
+    """Whatever is really installed, these tests begin with the CPU's wheel alone."""
+    (tmp_path / "onnxruntime-1.32.0.dist-info").mkdir()
+    monkeypatch.setattr(onnxruntime, "__file__", str(tmp_path / "onnxruntime" / "__init__.py"))
+    monkeypatch.setattr(onnxruntime, "get_available_providers", lambda: ["CPUExecutionProvider"])
+    availability.find_obstacle.cache_clear()
+    yield
+    availability.find_obstacle.cache_clear()
+
+
+@pytest.fixture
+def gpu_wheel(monkeypatch):
+    monkeypatch.setattr(onnxruntime, "get_available_providers", lambda: [availability.PROVIDER])
+    monkeypatch.setattr(onnxruntime, "preload_dlls", lambda: None)
+
+
+@pytest.fixture
+def gpu(gpu_wheel, monkeypatch):
+    monkeypatch.setattr(availability, "_convolve", lambda: None)
+
+
+@pytest.fixture
+def messages(monkeypatch, caplog):
+    monkeypatch.setattr(devices.log, "handlers", [caplog.handler])
+    monkeypatch.setattr(devices.log, "propagate", False)
+    caplog.set_level(logging.INFO, devices.log.name)
+    return lambda: [(record.levelname, record.getMessage()) for record in caplog.records]
+
+
+@pytest.mark.parametrize("arguments", [("gpu",), ("cpu", 0), ("cpu", 1, 0)])
+def test_wrong_arguments(arguments):
+    with pytest.raises(UsageError):
+        choose_device(*arguments)
+
+
+def test_cuda_fails_with_cause_and_remedy_and_prints_no_result(cli, model_folder, held_out_paths):
+    status, output, errors = cli("predict", model_folder, held_out_paths[0], "--device", "cuda")
+    assert (status, output) == (1, "")
+    assert "built without CUDA" in errors
+    assert "pip install 'onnxruntime-gpu[cuda,cudnn]'" in errors
+
+
+def test_both_wheels_are_detected(gpu, tmp_path):
+    (tmp_path / "onnxruntime_gpu-1.32.0.dist-info").mkdir()
+    with pytest.raises(DeviceError, match=r"both installed.*\n.*pip uninstall onnxruntime onnx"):
+        choose_device("cuda")
+
+
+def test_a_missing_library_is_named_and_stays_off_the_output(gpu_wheel, monkeypatch, capsys):
+    monkeypatch.setattr(onnxruntime, "preload_dlls", lambda: print("Failed to load libcublas.so"))
+    with pytest.raises(DeviceError, match=r"libcublas\.so"):
+        choose_device("cuda")
+    assert capsys.readouterr().out == ""
+
+
+@pytest.mark.filterwarnings("ignore:Specified provider")
+def test_a_session_that_falls_back_to_the_cpu_is_refused(gpu_wheel, monkeypatch, backbone_file):
+    session = onnxruntime.InferenceSession
+    monkeypatch.setattr(session, "get_providers", lambda self: ["CPUExecutionProvider"])
+    with pytest.raises(DeviceError, match="nvidia-smi"):
+        choose_device("cuda")
+    monkeypatch.setattr(availability, "_convolve", lambda: None)
+    availability.find_obstacle.cache_clear()
+    with pytest.raises(DeviceError, match="could not start CUDA"):
+        open_session(backbone_file, Device("cuda", 1, 1))
+
+
+def test_the_trial_convolution_is_a_graph_that_runs(gpu_wheel, monkeypatch):
+    monkeypatch.setattr(availability, "PROVIDER", "CPUExecutionProvider")
+    monkeypatch.setattr(onnxruntime, "get_available_providers", lambda: ["CPUExecutionProvider"])
+    assert availability.find_obstacle() is None
+
+
+def test_auto_says_that_it_chose_the_cpu(messages):
+    assert choose_device(threads=3) == Device("cpu", 3, 8)
+    assert messages() == [("INFO", "Using the CPU.")]
+
+
+def test_auto_says_that_it_chose_cuda(gpu, messages):
+    assert choose_device(threads=3) == Device("cuda", 3, 64)
+    assert messages() == [("INFO", "Using CUDA.")]
+
+
+def test_auto_warns_of_a_broken_installation(messages, tmp_path):
+    (tmp_path / "onnxruntime_gpu-1.32.0.dist-info").mkdir()
+    assert choose_device().kind == "cpu"
+    ((level, text),) = messages()
+    assert level == "WARNING"
+    assert "both installed" in text
+
+
+def test_auto_leaves_an_int8_model_on_the_cpu(model_folder, gpu, messages):
+    assert choose_device(model=model_folder).kind == "cpu"
+    assert "INT8" in messages()[-1][1]
+    assert choose_device("cuda", model=model_folder).kind == "cuda"
