@@ -150,12 +150,13 @@ def test_a_thousand_classes_are_charted_and_folded_away(model_folder, evaluation
     model = offramp.load(model_folder, "cpu")
     model.classes = tuple(f"${number}^$" for number in range(1000))
     labels = 8 * np.arange(len(evaluation.labels))
-    page = Page(render(replace(evaluation, model=model, labels=labels)))
+    answers = labels + (labels % 3 == 1)
+    page = Page(render(replace(evaluation, model=model, labels=labels, answers=answers)))
     before, folded = page.text["classes"].split("All 120 classes")
     assert "120 of the model's 1,000 classes" in before
     assert before.count("^$") <= 30
     assert folded.count("^$") == 120
-    assert len(page.images("svg")) == 3
+    assert len(page.images("svg")) == 4
 
 
 def test_without_calibration_or_mistakes_the_page_says_so(model_copy, evaluation):

@@ -13,7 +13,7 @@ import numpy as np
 from matplotlib import style
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
-from matplotlib.ticker import MaxNLocator, PercentFormatter
+from matplotlib.ticker import MaxNLocator
 from numpy.typing import NDArray
 from PIL import Image
 
@@ -38,6 +38,7 @@ _STYLE = {
     "legend.columnspacing": 1.2,
 }
 _LABEL_GAP = 0.12  # of the time axis: nearer alphas would print over each other
+_TICK_STEPS = (1, 2, 5, 10)
 _THUMBNAIL = (224, 224)
 
 
@@ -52,6 +53,7 @@ def tradeoff_chart(points: Sequence[Point], own_alpha: float, measure: str, last
         axes.plot(times[own], values[own], "o", color=_ORANGE, markersize=8, label="this model")
         axes.axhline(last, color=_GREY, linestyle="--", linewidth=1, label="last exit", zorder=1)
         axes.margins(0.1, 0.18)
+        axes.legend(loc="lower center", bbox_to_anchor=(0.5, 1), ncols=3)
         labelled: list[float] = []
         for index in (own, *range(len(points))):
             if all(abs(times[index] - time) > _LABEL_GAP * np.ptp(times) for time in labelled):
@@ -63,21 +65,21 @@ def tradeoff_chart(points: Sequence[Point], own_alpha: float, measure: str, last
                     textcoords="offset points",
                     color=_ORANGE if index == own else _BLUE,
                     fontsize=9,
+                    bbox={"color": "white", "alpha": 0.8, "pad": 0},
                 )
     return _data_url("image/svg+xml", svg)
 
 
-def classes_chart(results: Sequence[ClassResult], with_last_exit: bool) -> str:
-    """Every class's accuracy in rising order, however many classes there are."""
+def classes_chart(results: Sequence[ClassResult], measure: str) -> str:
+    """`measure`, the accuracy or the loss, of every class, however many there are."""
+    is_loss = measure == "loss"
+    values = sorted((getattr(result, measure) for result in results), reverse=is_loss)
     svg = io.BytesIO()
-    with _chart(svg, "classes, the least accurate first", "accuracy") as axes:
-        own = [result.accuracy for result in results]
-        axes.stairs(own, fill=True, color=_BLUE, alpha=0.35, label="this model")
-        if with_last_exit:
-            last = sorted(result.last_exit_accuracy for result in results)
-            axes.stairs(last, baseline=None, color=_GREY, linestyle="--", label="last exit")
-        axes.set(xlim=(0, len(results)), ylim=(0, 1.02))
-        axes.xaxis.set_major_locator(MaxNLocator("auto", integer=True, steps=[1, 2, 5, 10]))
+    up = "loss against the last exit" if is_loss else measure
+    with _chart(svg, "classes, the worst first", up) as axes:
+        axes.stairs(values, fill=True, color=_ORANGE if is_loss else _BLUE, alpha=0.7)
+        axes.set_xlim(0, len(results))
+        axes.xaxis.set_major_locator(MaxNLocator("auto", integer=True, steps=_TICK_STEPS))
     return _data_url("image/svg+xml", svg)
 
 
@@ -94,10 +96,9 @@ def _chart(svg: io.BytesIO, across: str, up: str) -> Iterator[Axes]:
     with style.context(_STYLE, after_reset=True):
         figure = Figure()
         axes = figure.add_subplot(xlabel=across, ylabel=up)
-        axes.yaxis.set_major_formatter(PercentFormatter(1))
-        axes.yaxis.set_major_locator(MaxNLocator(6, steps=[1, 2, 5, 10]))
+        axes.yaxis.set_major_formatter(lambda share, _: f"{round(100 * share, 6):zg}%")
+        axes.yaxis.set_major_locator(MaxNLocator(6, steps=_TICK_STEPS))
         yield axes
-        figure.legend(loc="outside upper center", ncols=3)
         figure.savefig(svg, format="svg")
 
 
