@@ -33,7 +33,7 @@ from offramp.sessions import Session, open_session
 
 log = logging.getLogger(__name__)
 
-_DTYPES = {"tensor(uint8)": np.uint8, "tensor(float16)": np.float16, "tensor(float)": np.float32}
+_DTYPES = {"tensor(uint8)": "uint8", "tensor(float16)": "float16", "tensor(float)": "float32"}
 
 
 def buckets_for(batch_size: int) -> list[int]:

@@ -13,7 +13,7 @@ from typing import Any, TypeAlias
 
 import numpy as np
 import onnxruntime
-from numpy.typing import NDArray
+from numpy.typing import DTypeLike, NDArray
 
 from offramp.cuda.one_node import INT64, OUTPUT, UINT8, one_node
 from offramp.devices import Device
@@ -68,7 +68,7 @@ class Memory:
 class Buffer:
     """A tensor at a fixed address. Rows past those in use are padding, and hold older values."""
 
-    def __init__(self, memory: Memory, shape: Sequence[int], dtype: type[np.generic]) -> None:
+    def __init__(self, memory: Memory, shape: Sequence[int], dtype: DTypeLike) -> None:
         self._memory, self._shape = memory, tuple(shape)
         self.tensor = memory.upload(np.zeros(shape, dtype))
         self._tenant: weakref.ref[Batch] | None = None
