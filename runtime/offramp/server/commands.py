@@ -57,6 +57,8 @@ def serve_command(
     **device: Any,
 ) -> None:
     """Serve a model over HTTP: plain uploads, and the Open Inference Protocol v2."""
+    if not host:  # an unset shell variable, which a socket would take for every interface
+        raise UsageError("--host is empty. Give an address, such as 127.0.0.1.")
     if name is not None and (not name or "/" in name):
         raise UsageError("--name is one part of a URL, so it cannot be empty or hold a slash.")
     opened = load(model, **device)
@@ -65,9 +67,9 @@ def serve_command(
     server = uvicorn.Server(
         uvicorn.Config(app, lifespan="on", ws="none", log_level="warning", access_log=False)
     )
-    # Having drained, uvicorn raises the signal again for this handler. The default would kill us.
-    signal.signal(signal.SIGTERM, server.handle_exit)
     with _listen(host, port) as listener:
+        # Having drained, uvicorn raises the signal again, and the default handler would kill us.
+        signal.signal(signal.SIGTERM, server.handle_exit)
         address, port = listener.getsockname()[:2]
         if not ipaddress.ip_address(address).is_loopback:
             logger.warning("Other machines can reach this server, which has no authentication.")
@@ -77,8 +79,6 @@ def serve_command(
 
 
 def _listen(host: str, port: int) -> socket.socket:
-    if not host:  # an unset shell variable, which a socket would take for every interface
-        raise UsageError("--host is empty. Give an address, such as 127.0.0.1.")
     family = socket.AF_INET6 if ":" in host else socket.AF_INET
     try:
         listener = socket.create_server((host, port), family=family)
