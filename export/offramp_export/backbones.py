@@ -13,20 +13,29 @@ import numpy as np
 import onnx
 from numpy.typing import NDArray
 
+from offramp import executors
 from offramp.errors import BackboneError, UsageError
 from offramp.extras import needs_extra
+from offramp_export.batching import with_any_batch
 from offramp_export.cuts import LAST, Cut, find_cuts
-from offramp_export.graphs import SHAPE_READERS, nodes_behind
-from offramp_export.onnx_import import (
-    ImageInput,
-    find_image_input,
-    read_onnx,
-    standardise,
-    with_free_batch,
-)
+from offramp_export.graphs import SHAPE_READERS, nodes_behind, rename
+from offramp_export.onnx_import import ImageInput, find_image_input, read_onnx, standardise
 from offramp_export.probes import Probe, Shape
 
 Size = tuple[int, int]
+
+# A stage's inputs and outputs have names that a backbone's own tensors may have too.
+_RENAMED = {
+    name: f"backbone/{name}"
+    for name in (
+        executors.IMAGE,
+        executors.ACTIVATION,
+        executors.EARLIER_SCORES,
+        executors.SCORES,
+        executors.CONFIDENCE,
+        executors.NEXT_ACTIVATION,
+    )
+}
 
 
 class Geometry(NamedTuple):
@@ -144,7 +153,13 @@ def load_backbone(spec: str | Path, input_size: Size | None = None) -> Backbone:
             f"There is no file {spec}. A backbone is an .onnx, .keras or .h5 file, a SavedModel "
             "folder, keras:APPLICATION or hf://OWNER/PRESET."
         )
-    if not is_named and Path(spec).suffix.lower() == ".onnx":
+    suffix = "" if is_named else Path(spec).suffix.lower()
+    if suffix in (".ckpt", ".pt", ".pt2", ".pth", ".safetensors"):
+        raise BackboneError(
+            f"{spec} looks like a PyTorch file. Write an .onnx file with torch.onnx.export, "
+            "as docs/backbones.md shows."
+        )
+    if suffix == ".onnx":
         model = read_onnx(Path(spec))
     else:
         with needs_extra("tensorflow"):
@@ -154,51 +169,27 @@ def load_backbone(spec: str | Path, input_size: Size | None = None) -> Backbone:
 
 
 def from_onnx(model: onnx.ModelProto, name: str, input_size: Size | None = None) -> Backbone:
+    """`model` is used up: it is changed in place, to spare a copy of its weights."""
     notes = {
         entry.key.removeprefix("offramp."): json.loads(entry.value)
         for entry in model.metadata_props
         if entry.key.startswith("offramp.")
     }
+    layers = notes.get("layers") or {
+        alias: node.output[0]
+        for node in model.graph.node
+        for alias in filter(None, (node.output[0], node.name))
+    }
+    layers = {layer: _RENAMED.get(tensor, tensor) for layer, tensor in layers.items()}
+    rename(model.graph, _RENAMED)
     image = find_image_input(model)
     size = input_size or image.size or tuple(notes.get("input_size", ()))
     if len(size) != 2:
         raise UsageError("The backbone does not fix its input size. Give --input-size, as in 224.")
-    layers = notes.get("layers") or {
-        alias: node.output[0]
-        for node in model.graph.node
-        for alias in filter(None, (node.name, node.output[0]))
-    }
-    model, batchable = _batched(standardise(model, image), image, size)
-    names = (
-        {tensor: layer for layer, tensor in reversed(layers.items())} if "layers" in notes else {}
-    )
+    model = standardise(model, image)
+    freed = with_any_batch(model, image, size)
+    model, batchable = freed or model, freed is not None
+    first_names = {tensor: layer for layer, tensor in reversed(layers.items())}
     cuts = find_cuts(model, image, size, 2 if batchable else 1)
-    cuts = [replace(cut, name=names.get(cut.tensor, cut.tensor)) for cut in cuts]
+    cuts = [replace(cut, name=first_names.get(cut.tensor, cut.tensor)) for cut in cuts]
     return Backbone(name, model, image, size, cuts, batchable, layers, notes.get("normalisation"))
-
-
-def _batched(model: onnx.ModelProto, image: ImageInput, size: Size) -> tuple[onnx.ModelProto, bool]:
-    """The model in a form that takes any batch size, if it has one, and whether it has."""
-    output, traced = model.graph.output[0].name, image.batch or 1
-    probe = Probe(model, image, values=[output])
-    expected = probe.run(traced, size)[1][output].astype(np.float32)
-
-    def takes_any_batch(candidate: Probe) -> bool:
-        try:
-            got = candidate.run(traced + 2, size)[1][output].astype(np.float32)
-        except BackboneError:
-            return False
-        if not expected.ndim or got.shape != (traced + 2, *expected.shape[1:]):
-            return False
-        return np.allclose(got[:traced], expected, rtol=0, atol=1e-3 * np.abs(expected).max())
-
-    if takes_any_batch(probe):
-        return model, True
-    freed = with_free_batch(model, traced)
-    if takes_any_batch(Probe(freed, image, values=[output])):
-        return freed, True
-    if traced > 1:
-        raise BackboneError(
-            f"The backbone only computes batches of {traced}. Export it with a free batch size."
-        )
-    return model, False

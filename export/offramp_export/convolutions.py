@@ -12,7 +12,7 @@ from onnx import helper, numpy_helper
 
 from offramp.devices import choose_device
 from offramp.sessions import open_session
-from offramp_export.graphs import untyped, with_outputs
+from offramp_export.graphs import Builder, untyped, with_outputs
 
 
 @dataclass
@@ -56,6 +56,29 @@ def with_convolutions(model: onnx.ModelProto, changed: Sequence[Convolution]) ->
                 result.graph.initializer.append(numpy_helper.from_array(values, name))
                 node.input.append(name)
     return with_outputs(result, result.graph.output)
+
+
+def norms_as_convolutions(model: onnx.ModelProto, sample: NDArray[Any]) -> onnx.ModelProto:
+    """Write a feature map's batch norms as depthwise convolutions, which have an integer kernel.
+
+    DenseNet and ResNetV2 have one before each convolution, where it cannot be folded.
+    """
+    constants = {weight.name: weight for weight in model.graph.initializer}
+    sources = [node.input[0] for node in model.graph.node if node.op_type == "BatchNormalization"]
+    if not sources:
+        return model
+    (seen,), builder = watch(model, sources, [sample]), Builder(model, prefix="norm")
+    for node in model.graph.node:
+        is_norm = node.op_type == "BatchNormalization" and constants.keys() >= set(node.input[1:])
+        if not is_norm or seen[node.input[0]].ndim != 4:
+            builder.nodes.append(node)
+            continue
+        scale, bias, mean, variance = (numpy_helper.to_array(constants[n]) for n in node.input[1:])
+        epsilon = next((each.f for each in node.attribute if each.name == "epsilon"), 1e-5)
+        gain = scale / np.sqrt(variance + epsilon)
+        weights = builder.constant(gain.reshape(-1, 1, 1, 1)), builder.constant(bias - mean * gain)
+        builder.op("Conv", node.input[0], *weights, name=node.output[0], group=len(gain))
+    return builder.model(model.graph.input, model.graph.output)
 
 
 def watch(

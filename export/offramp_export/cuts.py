@@ -58,7 +58,7 @@ def find_cuts(
     if not cuts:
         raise BackboneError(
             "The backbone has no feature map at which it splits in two. "
-            "Offramp needs an unquantised convolutional network or vision transformer."
+            "Offramp needs a convolutional network or vision transformer."
         )
     work_of_next = [*(cut.work for cut in cuts[1:]), math.inf]
     return [

@@ -37,7 +37,7 @@ def lanes_of(exits: Iterable[Exit]) -> list[list[Exit]]:
 def parse_exits(backbone: Backbone, names: str | Sequence[str]) -> list[Exit]:
     """Read `LAYER` and `LAYER@SIDE` names, and keep their order."""
     names = names.split(",") if isinstance(names, str) else names
-    exits = [_parse_exit(backbone, name.strip()) for name in names]
+    exits = [_parse_exit(backbone, name.strip()) for name in names if name.strip()]
     if not exits:
         raise UsageError("--exits needs at least one exit.")
     for index, exit in enumerate(exits):

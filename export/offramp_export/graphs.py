@@ -1,6 +1,6 @@
 """Walking and assembling ONNX graphs."""
 
-from collections.abc import Collection, Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -37,6 +37,17 @@ def nodes_behind(
     return kept[::-1]
 
 
+def rename(graph: onnx.GraphProto, names: Mapping[str, str]) -> None:
+    for value in (*graph.input, *graph.output, *graph.value_info, *graph.initializer):
+        value.name = names.get(value.name, value.name)
+    for node in graph.node:
+        for tensors in (node.input, node.output):
+            tensors[:] = [names.get(name, name) for name in tensors]
+        for attribute in node.attribute:
+            if attribute.HasField("g"):
+                rename(attribute.g, names)
+
+
 def tensor_type(
     name: str, dtype: DTypeLike, shape: Sequence[int | str] | None
 ) -> onnx.ValueInfoProto:
@@ -53,8 +64,9 @@ def untyped(name: str) -> onnx.ValueInfoProto:
 class Builder:
     """Collects new nodes, and nodes of `source`, into a model."""
 
-    def __init__(self, source: onnx.ModelProto) -> None:
-        self.source = source
+    def __init__(self, source: onnx.ModelProto, prefix: str = "offramp") -> None:
+        """New names start with `prefix`, which those of `source` must not."""
+        self.source, self._prefix = source, prefix
         self.nodes: list[onnx.NodeProto] = []
         self._constants: list[onnx.TensorProto] = []
         self._count = 0
@@ -79,7 +91,7 @@ class Builder:
 
     def fresh_name(self, hint: str) -> str:
         self._count += 1
-        return f"offramp/{hint}_{self._count}"
+        return f"{self._prefix}/{hint}_{self._count}"
 
     def model(
         self, inputs: Sequence[onnx.ValueInfoProto], outputs: Sequence[onnx.ValueInfoProto]

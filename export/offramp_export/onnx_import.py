@@ -8,10 +8,12 @@ import numpy as np
 import onnx
 import onnxruntime
 from google.protobuf.message import DecodeError, EncodeError
-from onnx import helper, numpy_helper, version_converter
+from onnx import TensorProto, helper, numpy_helper, version_converter
 
 from offramp.errors import BackboneError
 from offramp_export.graphs import IR_VERSION, OPSET, nodes_behind, untyped, with_outputs
+
+_QUANTISERS = {"DequantizeLinear", "DynamicQuantizeLinear", "QuantizeLinear"}
 
 
 @dataclass(frozen=True)
@@ -58,7 +60,8 @@ def find_image_input(model: onnx.ModelProto) -> ImageInput:
     channels_last = dims[1] not in (1, 3)
     channels, height, width = (dims[3], dims[1], dims[2]) if channels_last else dims[1:]
     assert channels
-    dtype = helper.tensor_dtype_to_np_dtype(tensor.elem_type)
+    is_half = tensor.elem_type == TensorProto.FLOAT16  # `standardise` widens it
+    dtype = helper.tensor_dtype_to_np_dtype(TensorProto.FLOAT if is_half else tensor.elem_type)
     size = (height, width) if height and width else None
     return ImageInput(inputs[0].name, dtype, channels, channels_last, dims[0], size)
 
@@ -76,6 +79,8 @@ def _channels_of_first_convolution(model: onnx.ModelProto) -> int | None:
 
 def standardise(model: onnx.ModelProto, image: ImageInput) -> onnx.ModelProto:
     """Free the input's batch and size, raise the opset, and fold constants and batch norms."""
+    _refuse_quantised(model.graph)
+    _widen_float16(model.graph)
     main = max(model.graph.output, key=lambda out: len(nodes_behind(model.graph.node, [out.name])))
     output = main.name
     model = _raise_opset(model)
@@ -91,24 +96,38 @@ def standardise(model: onnx.ModelProto, image: ImageInput) -> onnx.ModelProto:
     return model
 
 
-def with_free_batch(model: onnx.ModelProto, batch: int) -> onnx.ModelProto:
-    """Make each Reshape that names the traced batch size follow its input's instead."""
-    freed = with_outputs(model, model.graph.output)
-    weights = {weight.name: weight for weight in freed.graph.initializer}
-    for node in freed.graph.node:
-        if node.op_type == "Reshape" and node.input[1] in weights:
-            shape = numpy_helper.to_array(weights[node.input[1]]).copy()
-            if len(shape) and shape[0] == batch:
-                shape[0] = 0
-                node.input[1] = f"{node.output[0]}/any_batch"
-                del node.attribute[:]  # allowzero, which would make the 0 mean "empty"
-                freed.graph.initializer.append(numpy_helper.from_array(shape, node.input[1]))
-    return freed
+def _refuse_quantised(graph: onnx.GraphProto) -> None:
+    if any(node.op_type in _QUANTISERS for node in graph.node):
+        raise BackboneError(
+            "The backbone is already quantised. Give the floating-point network that it was made "
+            "from; Offramp quantises it where that pays."
+        )
+
+
+def _widen_float16(graph: onnx.GraphProto) -> None:
+    """Every precision starts from FP32, which holds float16 weights exactly."""
+    attributes = [attribute for node in graph.node for attribute in node.attribute]
+    for tensor in (*graph.initializer, *(each.t for each in attributes)):
+        if tensor.data_type == TensorProto.FLOAT16:
+            values = numpy_helper.to_array(tensor).astype(np.float32)
+            tensor.CopyFrom(numpy_helper.from_array(values, tensor.name))
+    for value in (*graph.input, *graph.output, *graph.value_info):
+        if value.type.tensor_type.elem_type == TensorProto.FLOAT16:
+            value.type.tensor_type.elem_type = TensorProto.FLOAT
+    for attribute in attributes:
+        if attribute.name == "to" and attribute.i == TensorProto.FLOAT16:
+            attribute.i = TensorProto.FLOAT
+        elif attribute.HasField("g"):
+            _widen_float16(attribute.g)
+
+
+def _opset(model: onnx.ModelProto) -> int:
+    return max(int(each.version) for each in model.opset_import if each.domain in ("", "ai.onnx"))
 
 
 def _raise_opset(model: onnx.ModelProto) -> onnx.ModelProto:
-    opset = max(entry.version for entry in model.opset_import if entry.domain in ("", "ai.onnx"))
-    model.ir_version = max(model.ir_version, 4)  # from here on, weights need not be inputs
+    opset = _opset(model)
+    model.ir_version = IR_VERSION  # before 4, weights had to be inputs as well
     if opset >= OPSET:
         return model
     try:
@@ -136,7 +155,9 @@ def _fold(model: onnx.ModelProto) -> onnx.ModelProto:
             raise BackboneError("Backbones of more than 2 GB are not supported.") from error
         except Exception as error:  # ONNX Runtime's errors share no narrower base
             raise BackboneError(
-                f"ONNX Runtime {onnxruntime.__version__} cannot open the backbone: {error}"
+                f"ONNX Runtime {onnxruntime.__version__} cannot open the backbone, of opset "
+                f"{_opset(model)}: {str(error).strip()}\n"
+                f"Export it again with standard operators of opset {OPSET}."
             ) from error
         return onnx.load(options.optimized_model_filepath)
 

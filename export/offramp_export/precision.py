@@ -15,14 +15,15 @@ from onnxruntime.transformers.float16 import convert_float_to_float16
 
 from offramp.metadata import Recipe
 from offramp_export.backbones import Backbone
+from offramp_export.convolutions import norms_as_convolutions
 from offramp_export.cuts import Cut
 from offramp_export.equalising import equalise
 from offramp_export.graphs import tensor_type, with_outputs
 from offramp_export.rounding import round_weights
 
-# Attention, normalisation and shape arithmetic stay in floating point.
+# Layer norms, most activations and shape arithmetic stay in floating point.
 _INT8_OPERATORS = [
-    "Add", "AveragePool", "Clip", "Concat", "Conv", "GlobalAveragePool",
+    "Add", "AveragePool", "Clip", "Concat", "Conv", "Gemm", "GlobalAveragePool",
     "LeakyRelu", "MatMul", "MaxPool", "Mul", "Relu", "Sigmoid",
 ]  # fmt: skip
 
@@ -48,8 +49,7 @@ class Network:
         for node in self.model.graph.node:
             if node.output[0] == f"{cut.tensor}_QuantizeLinear_Output":
                 return node.output[0], np.dtype(np.uint8), node.input[1:]
-        half = self.input_dtype == np.float16
-        return cut.tensor, np.dtype(np.float16 if half else np.float32), ()
+        return cut.tensor, np.dtype(np.float16 if self.precision == "fp16" else np.float32), ()
 
 
 def to_fp16(backbone: Backbone) -> onnx.ModelProto:
@@ -77,7 +77,8 @@ def to_int8(
 
     with tempfile.TemporaryDirectory() as scratch, _quiet():
         source, target = Path(scratch, "fp32.onnx"), Path(scratch, "int8.onnx")
-        onnx.save(round_weights(equalise(_typed(backbone, cuts), inputs), inputs), source)
+        model = norms_as_convolutions(_typed(backbone, cuts), inputs[0])
+        onnx.save(round_weights(equalise(model, inputs), inputs), source)
         quantization.quantize_static(
             source,
             target,
@@ -94,9 +95,8 @@ def to_int8(
 
 def _typed(backbone: Backbone, cuts: Sequence[Cut]) -> onnx.ModelProto:
     """The backbone up to its last cut. The converters want outputs with a type."""
-    dtype = np.float16 if backbone.image.dtype == np.float16 else np.float32
     tensors = dict.fromkeys(cut.tensor for cut in (*cuts, backbone.cuts[-1]))
-    return with_outputs(backbone.model, [tensor_type(name, dtype, None) for name in tensors])
+    return with_outputs(backbone.model, [tensor_type(name, np.float32, None) for name in tensors])
 
 
 def _sorted(model: onnx.ModelProto) -> onnx.ModelProto:

@@ -3,6 +3,8 @@
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
+
 from offramp.errors import UsageError
 from offramp.images import Fit
 from offramp.metadata import Recipe
@@ -38,13 +40,34 @@ def make_recipe(
             f"accuracy unnoticed. Give --preprocess {'|'.join(PRESETS)}, or --mean and --std."
         )
     channels = backbone.image.channels
-    if not {len(chosen["mean"]), len(chosen["std"])} <= {1, channels} or min(chosen["std"]) <= 0:
+    if not {len(chosen["mean"]), len(chosen["std"])} <= {1, channels}:
         raise UsageError(
             f"The backbone takes {channels} channel(s): --mean and --std need one value, or one "
-            "for each channel, and --std must be positive."
+            "for each channel."
         )
-    colours = channel_order or ("bgr" if chosen.get("bgr") else "rgb")
+    own_order = "bgr" if chosen.get("bgr") else "rgb"
+    colours = channel_order or own_order
+    step = -1 if mean is None and colours != own_order else 1  # a preset's values go by colour
     means, stds = (
-        tuple(map(float, chosen[key])) * (channels // len(chosen[key])) for key in ("mean", "std")
+        tuple(map(float, chosen[key][::step])) * (channels // len(chosen[key]))
+        for key in ("mean", "std")
     )
+    _check_values(means, stds, backbone.image.dtype)
     return Recipe(*backbone.size, means, stds, "grey" if channels == 1 else colours, fit)
+
+
+def _check_values(
+    means: tuple[float, ...], stds: tuple[float, ...], dtype: np.dtype[np.generic]
+) -> None:
+    if not np.isfinite([means, stds]).all() or min(stds) <= 0:
+        raise UsageError("--mean and --std must be finite, and --std positive.")
+    if max(stds) < 1:
+        raise UsageError(
+            "--mean and --std are for pixels in 0..255, and these look like values for 0..1. "
+            "Multiply them by 255."
+        )
+    if dtype == np.uint8 and (set(means), set(stds)) != ({0}, {1}):
+        raise UsageError(
+            "The backbone takes uint8 pixels, which cannot hold normalised values. "
+            "Give --preprocess none."
+        )

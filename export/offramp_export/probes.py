@@ -1,6 +1,7 @@
 """Learn a graph's shapes by running it, which works where shape inference gives up."""
 
 from collections.abc import Sequence
+from functools import cached_property
 
 import numpy as np
 import onnx
@@ -8,7 +9,7 @@ from numpy.typing import NDArray
 
 from offramp.devices import choose_device
 from offramp.errors import BackboneError
-from offramp.sessions import open_session
+from offramp.sessions import Session, open_session
 from offramp_export.graphs import Builder, untyped
 from offramp_export.onnx_import import ImageInput
 
@@ -29,8 +30,13 @@ class Probe:
         builder.nodes.extend(model.graph.node)
         outputs = [*(builder.op("Shape", name) for name in shapes), *values]
         probe = builder.model(model.graph.input, [untyped(name) for name in outputs])
-        self._session = open_session(probe.SerializeToString(), choose_device("cpu"))
+        self._graph = probe.SerializeToString()
         self._image, self._shapes, self._values = image, shapes, values
+
+    @cached_property
+    def _session(self) -> Session:
+        """Opened by the first run, since opening already finds some shapes that do not fit."""
+        return open_session(self._graph, choose_device("cpu"))
 
     def run(
         self, batch: int, size: tuple[int, int]

@@ -57,9 +57,10 @@ def _sample_patches(
     half = [span[0] // 2, span[1] // 2] if is_same else [0, 0]
     top, left, bottom, right = conv.attributes.get("pads", half * 2)
     padded = np.pad(source, [(0, 0), (top, bottom), (left, right)])
-    windows = sliding_window_view(padded, span, axis=(1, 2))[..., ::rows, ::columns]  # type: ignore[call-overload]
+    windows = sliding_window_view(padded, span, axis=(1, 2))[..., ::rows, ::columns]
     places = generator.permutation(math.prod(windows.shape[1:3]))[:count]
-    patches = windows[:, *np.unravel_index(places, windows.shape[1:3])]
+    y, x = np.unravel_index(places, windows.shape[1:3])
+    patches = windows[:, y, x]
     return np.moveaxis(patches, 1, -1).reshape(len(conv.weight), -1, len(places))
 
 

@@ -148,7 +148,7 @@ def _channels_last(cut: Cut) -> list[int]:
 
 def pooling_regions(extent: list[int], pooling: str) -> NDArray[np.float64]:
     """Averaging weights, regions × positions, for a map's height and width or for its tokens."""
-    masks = [np.ones(extent)]
+    masks = [np.ones(extent, bool)]
     if pooling == "grid" and len(extent) == 1:
         masks.append(np.arange(extent[0]) == 0)  # a transformer's class token
     elif pooling == "grid" and min(extent) > 1:
