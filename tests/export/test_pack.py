@@ -1,0 +1,309 @@
+import json
+import subprocess
+import sys
+
+import numpy as np
+import onnx
+import onnxruntime
+import pytest
+from msgspec.structs import replace
+from PIL import Image
+
+import offramp
+import tiny
+from offramp.errors import ModelError
+from offramp.folder import read_folder, stage_path
+from offramp.images import read_image
+from offramp.metadata import Recipe, known_image
+from offramp.stage_files import read_stage, write_stage
+from offramp_calibrate.planning import Plan
+from offramp_export import export, packing
+from offramp_export.graphs import Builder, tensor_type, untyped
+from offramp_export.packing import pack
+from offramp_export.resizing import fit_image
+
+OPEN, CLOSED = -1e9, None
+
+
+@pytest.fixture(scope="module")
+def packed(model_folder, tmp_path_factory):
+    return pack(model_folder, tmp_path_factory.mktemp("packed") / "model.onnx")
+
+
+@pytest.fixture(scope="module")
+def images(held_out_paths):
+    return [read_image(path, None) for path in held_out_paths]
+
+
+def restamp(folder, **columns):
+    """Change the stages' metadata. Each keyword gives a field's value for every stage."""
+    for number, values in enumerate(zip(*columns.values(), strict=True), 1):
+        graph, info = read_stage(stage_path(folder, number))
+        changes = dict(zip(columns, values, strict=True))
+        write_stage(stage_path(folder, number), graph, replace(info, **changes))
+
+
+def assert_answers_as_chain(path, folder, images, tolerance=1e-4):
+    """Return the exits that were taken."""
+    session, model = onnxruntime.InferenceSession(path), offramp.load(folder, device="cpu")
+    exits = set()
+    for image in images:
+        label, probabilities, exit = session.run(None, {"image": image[np.newaxis]})
+        expected = model.predict(image, top_k=len(model.classes))
+        assert (model.classes[label.item()], exit.item()) == (expected.label, expected.exit)
+        by_class = dict(zip(model.classes, probabilities[0], strict=True))
+        assert by_class == pytest.approx(dict(expected.top_k), abs=tolerance)
+        exits.add(exit.item())
+    return exits
+
+
+def kernels_run(path, image, tmp_path):
+    options = onnxruntime.SessionOptions()
+    options.enable_profiling, options.profile_file_prefix = True, str(tmp_path / "profile")
+    session = onnxruntime.InferenceSession(path, options)
+    session.run(None, {"image": image[np.newaxis]})
+    events = json.loads((tmp_path / session.end_profiling()).read_text())
+    return [event["args"] for event in events if event["name"].endswith("_kernel_time")]
+
+
+def convolutions_in(path):
+    return sum(node.op_type == "Conv" for node in onnx.load(path).graph.node)
+
+
+def test_every_exit_answers_as_in_the_chain(packed, model_folder, images):
+    assert assert_answers_as_chain(packed, model_folder, images) == {1, 2, 3}
+
+
+def test_the_file_is_standard_onnx_with_the_promised_interface(packed):
+    onnx.checker.check_model(packed, full_check=True)
+    model = onnx.load(packed)
+    assert model.ir_version == 8
+    assert [(each.domain, each.version) for each in model.opset_import] == [("", 18)]
+    session = onnxruntime.InferenceSession(packed.read_bytes())  # so with no file beside it
+    assert [(v.name, v.type, v.shape) for v in session.get_inputs() + session.get_outputs()] == [
+        ("image", "tensor(uint8)", [1, "height", "width", 3]),
+        ("label", "tensor(int64)", [1]),
+        ("probabilities", "tensor(float)", [1, 3]),
+        ("exit", "tensor(int64)", [1]),
+    ]
+
+
+def test_class_names_are_a_json_list(model_copy, tmp_path):
+    names = ("café", 'a "b", [c]', "10")
+    restamp(model_copy, classes=[names] * 3)
+    session = onnxruntime.InferenceSession(pack(model_copy, tmp_path / "packed.onnx"))
+    assert json.loads(session.get_modelmeta().custom_metadata_map["classes"]) == list(names)
+
+
+@pytest.mark.parametrize("exit", [1, 2, 3])
+def test_only_stages_up_to_the_exit_run_and_in_integers(packed, model, images, tmp_path, exit):
+    image = next(image for image in images if model.predict(image).exit == exit)
+    kernels = kernels_run(packed, image, tmp_path)
+    convolutions = [kernel for kernel in kernels if "Conv" in kernel["op_name"]]
+    needed = sum(convolutions_in(stage_path(model.folder, n)) for n in range(1, exit + 1))
+    assert [kernel["op_name"] for kernel in convolutions] == ["QLinearConv"] * needed
+
+
+def test_only_an_image_of_another_size_is_resized(packed, tmp_path):
+    def resizes(size):
+        kernels = kernels_run(packed, known_image(size), tmp_path)
+        results = [each["output_type_shape"] for each in kernels if each["op_name"] == "Resize"]
+        return results.count([{"uint8": [1, 96, 96, 3]}])
+
+    assert [resizes(size) for size in [(96, 96), (96, 97), (95, 96)]] == [0, 1, 1]
+
+
+@pytest.mark.parametrize(
+    ("thresholds", "exit"),
+    [
+        ((OPEN, OPEN, CLOSED), 1),
+        ((OPEN, CLOSED, CLOSED), 1),  # the first stage's activation is then of no use
+        ((CLOSED, OPEN, CLOSED), 2),
+        ((CLOSED, CLOSED, CLOSED), 3),
+    ],
+)
+def test_closed_exits_let_no_image_leave(model_copy, images, tmp_path, thresholds, exit):
+    restamp(model_copy, threshold=thresholds, temperature=(0.5, 2, 0.05))
+    path = pack(model_copy, tmp_path / "packed.onnx")
+    assert assert_answers_as_chain(path, model_copy, images[::20]) == {exit}
+
+
+@pytest.mark.parametrize(("below", "exit"), [(0, 2), (1e-12, 1)])
+def test_a_confidence_must_exceed_the_threshold(model, model_copy, images, tmp_path, below, exit):
+    confidence = next(model.every_stage(images[:1])).confidence.item()
+    restamp(model_copy, threshold=(confidence - below, OPEN, CLOSED))
+    path = pack(model_copy, tmp_path / "packed.onnx")
+    assert assert_answers_as_chain(path, model_copy, images[:1]) == {exit}
+
+
+def export_with_even_shares(backbone, train, folder, images, **options):
+    export(backbone, train, folder, preprocess="inception", alpha=0.5, device="cpu", **options)
+    outputs = offramp.load(folder, device="cpu").every_stage(images)
+    middles = [float(np.sort(each.confidence)[len(images) // 2 :][:2].mean()) for each in outputs]
+    restamp(folder, threshold=middles)
+
+
+@pytest.fixture(scope="module")
+def few(tmp_path_factory):
+    return tiny.write_pictures(tmp_path_factory.mktemp("few"), each=10)
+
+
+@pytest.mark.parametrize(
+    ("precision", "exits", "blends"),
+    [
+        ("fp32", "block2@48,block1,last", [False, True, True]),
+        ("fp16", "stem,last", [False, False]),
+        ("fp32", "last", [False]),
+    ],
+)
+def test_float_plans(backbone_file, few, images, tmp_path, monkeypatch, precision, exits, blends):
+    monkeypatch.setattr(Plan, "blends", property(lambda plan: blends[: len(plan.exits)]))
+    folder, sample = tmp_path / "model", images[::4]
+    export_with_even_shares(backbone_file, few, folder, sample, exits=exits, precision=precision)
+    path = pack(folder, tmp_path / "packed.onnx")
+    taken = assert_answers_as_chain(path, folder, sample, 1e-4 if precision == "fp32" else 0.02)
+    assert taken == set(range(1, len(blends) + 1))
+    assert [stage.blends for stage in read_folder(folder)] == blends
+
+
+def test_weights_that_sizes_share_are_stored_once(packed, model):
+    def largest_weights(number):
+        graph = onnx.load(stage_path(model.folder, number)).graph
+        return {weight.raw_data for weight in graph.initializer if len(weight.raw_data) > 2000}
+
+    shared = largest_weights(2) & largest_weights(3)
+    assert len(shared) == 3  # block1's two convolutions, and down's
+    assert [packed.read_bytes().count(content) for content in shared] == [1, 1, 1]
+
+
+def test_onnx_runtime_finds_every_weight_beside_its_convolution(packed, tmp_path):
+    """That is what lets it rearrange them once, when the file is opened."""
+    options = onnxruntime.SessionOptions()
+    options.optimized_model_filepath, options.log_severity_level = str(tmp_path / "opened.onnx"), 3
+    onnxruntime.InferenceSession(packed, options)
+    main = onnx.load(options.optimized_model_filepath).graph
+    branches = [each.g for node in main.node for each in node.attribute if each.HasField("g")]
+    found = [
+        node.input[3] in {weight.name for weight in graph.initializer}
+        for graph in (main, *branches)
+        for node in graph.node
+        if node.op_type == "QLinearConv"
+    ]
+    assert found == [True] * 12
+
+
+def fitted(image, size, fit):
+    source = onnx.helper.make_model(
+        onnx.GraphProto(), ir_version=8, opset_imports=[onnx.helper.make_opsetid("", 18)]
+    )
+    graph = Builder(source)
+    pixels = fit_image(graph, "image", Recipe(*size, mean=(0,), std=(1,), fit=fit))
+    model = graph.model([tensor_type("image", np.uint8, [1, "h", "w", 3])], [untyped(pixels)])
+    session = onnxruntime.InferenceSession(model.SerializeToString())
+    return session.run(None, {"image": image[np.newaxis]})[0][0]
+
+
+def noise(size):
+    return np.random.default_rng(0).integers(64, 192, (*size, 3), np.uint8)
+
+
+WHOLE_MARGINS = [(48, 64), (96, 128), (48, 100), (100, 64), (12, 32), (120, 80), (300, 900)]
+ODD_SIZES = [(1, 1), (1, 500), (500, 1), (47, 64), (301, 203), (30, 17), (25, 128)]
+
+
+@pytest.mark.parametrize(
+    ("fit", "sizes"),
+    [
+        ("squash", WHOLE_MARGINS + ODD_SIZES),
+        ("pad", WHOLE_MARGINS + ODD_SIZES),
+        ("crop", WHOLE_MARGINS),
+    ],
+)
+def test_resizing_is_within_a_grey_level_of_the_runtimes(fit, sizes):
+    inside = np.s_[6:-6, 6:-6] if fit == "crop" else np.s_[:]  # Pillow also reads past the margin
+    for size in sizes:
+        ours, theirs = fitted(noise(size), (48, 64), fit), read_image(noise(size), (48, 64), fit)
+        assert ours.shape == (48, 64, 3)
+        assert np.abs(ours.astype(int) - theirs)[inside].max() <= 1, size
+
+
+@pytest.mark.parametrize(
+    ("size", "window"),
+    [
+        ((301, 203), np.s_[74:227]),  # 152.25 rows are wanted
+        ((47, 64), np.s_[:]),
+        ((1, 500), np.s_[:, 249:251]),
+        ((1, 1), np.s_[:]),
+    ],
+)
+def test_a_crop_keeps_the_centre_and_whole_pixels(size, window):
+    expected = read_image(noise(size)[window], (48, 64))
+    assert np.abs(fitted(noise(size), (48, 64), "crop").astype(int) - expected).max() <= 1
+
+
+@pytest.mark.parametrize("fit", ["squash", "crop", "pad"])
+def test_the_models_own_fit_is_packed(model, model_copy, images, tmp_path, fit):
+    restamp(model_copy, preprocessing=[replace(model.recipe, fit=fit)] * 3)
+    path = pack(model_copy, tmp_path / "packed.onnx")
+    wide = [np.asarray(Image.fromarray(image).resize((288, 192))) for image in images[::15]]
+    assert_answers_as_chain(path, model_copy, wide, tolerance=0.02)
+
+
+def test_the_command_replaces_its_own_output(cli, model_folder, packed, tmp_path):
+    out = tmp_path / "new" / "packed.onnx"
+    for _ in range(2):
+        result = cli("pack", model_folder, "--out", out, "--device", "cpu")
+        assert result == (0, "", f"Wrote {out} (0.1 MB).\n")
+    assert list(out.parent.iterdir()) == [out]
+    assert out.read_bytes() == packed.read_bytes()
+
+
+def test_nothing_else_is_overwritten(cli, model_copy, backbone_file, tmp_path):
+    (tmp_path / "backbone.onnx").write_bytes(backbone_file.read_bytes())
+    (tmp_path / "link.onnx").symlink_to("backbone.onnx")
+    (tmp_path / "notes.txt").write_text("mine")
+    targets = [*tmp_path.iterdir(), *model_copy.iterdir()]
+    before = [path.read_bytes() for path in targets if path.is_file()]
+    for target in targets:
+        status, _, message = cli("pack", model_copy, "--out", target)
+        assert status == 2
+        assert "is not a packed Offramp model, so it is left alone" in message
+    assert [path.read_bytes() for path in targets if path.is_file()] == before
+
+
+def test_a_damaged_model_is_not_packed(cli, model_copy, tmp_path):
+    (model_copy / "weights.bin").write_bytes(b"short")
+    status, _, message = cli("pack", model_copy, "--out", tmp_path / "packed.onnx")
+    assert status == 1
+    assert "weights.bin is cut short" in message
+    assert not (tmp_path / "packed.onnx").exists()
+
+
+def test_a_file_that_is_wrong_at_a_deep_exit_is_not_published(
+    model_folder, packed, tmp_path, monkeypatch
+):
+    def with_last_scores_negated(graphs, stages):
+        (node,) = (node for node in graphs[-1].graph.node if node.output == ["scores"])
+        node.op_type = "Neg"
+        return packed_graph(graphs, stages)
+
+    packed_graph = packing.packed_graph
+    monkeypatch.setattr(packing, "packed_graph", with_last_scores_negated)
+    out = tmp_path / "packed.onnx"
+    out.write_bytes(packed.read_bytes())
+    with pytest.raises(ModelError, match="answers differently at exit 3"):
+        pack(model_folder, out)
+    assert list(tmp_path.iterdir()) == [out]
+    assert out.read_bytes() == packed.read_bytes()
+
+
+def test_the_manuals_example_runs(packed, model, held_out_paths, tmp_path, pytestconfig):
+    manual = (pytestconfig.rootpath / "docs/packing.md").read_text()
+    example = manual.split("```python\n")[1].split("```")[0]
+    (tmp_path / "model.onnx").symlink_to(packed)
+    (tmp_path / "photo.jpg").symlink_to(held_out_paths[0])
+    printed = subprocess.check_output([sys.executable, "-c", example], cwd=tmp_path, text=True)
+    label, probability, exit = printed.split()
+    expected = model.predict(held_out_paths[0])
+    assert (label, int(exit)) == (expected.label, expected.exit)
+    assert float(probability) == pytest.approx(expected.probability, abs=1e-4)
