@@ -46,7 +46,7 @@ def rare_class(caltech: Dataset, count: int, recipe: Recipe, work: Path) -> Spli
 
 
 def near_duplicates(caltech: Dataset, count: int, recipe: Recipe, work: Path) -> Splits:
-    """Four crops of each of 15 photos in 20 classes, and no groups given. Tested on other photos."""
+    """Four crops each of 15 photos in 20 classes, with no groups given; tested on other photos."""
     largest = dict(Counter(caltech.labels).most_common(_CROP_CLASSES))
     photos, _ = split(
         caltech, {name: _CROP_PHOTOS * (name in largest) for name in caltech.classes}, 0

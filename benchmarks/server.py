@@ -23,7 +23,6 @@ import uvloop
 
 import offramp
 from offramp.datasets import read_dataset
-from offramp.images import read_file
 
 HOST = "127.0.0.1"
 ROUNDS = 3  # the two servers take turns, so that a change in the machine's load meets both
@@ -160,7 +159,7 @@ def main(
     paths = read_dataset(data, "evaluate").paths
     # Shuffled, since a round that is cut short would otherwise see only the first classes.
     files = [
-        read_file(paths[row]) for row in np.random.default_rng(0).permutation(len(paths))[:images]
+        paths[row].read_bytes() for row in np.random.default_rng(0).permutation(len(paths))[:images]
     ]
     expected = list(map(offramp.load(model, device).predict, files))
     requests = list(map(http_request, files))

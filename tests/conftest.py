@@ -1,3 +1,4 @@
+import logging
 import os
 import shutil
 
@@ -73,6 +74,9 @@ def cli(capsys):
         capsys.readouterr()
         with pytest.raises(SystemExit) as exit:
             main([str(argument) for argument in arguments])
+        for package in ("offramp", "offramp_calibrate", "offramp_export"):
+            logging.getLogger(package).handlers.clear()
+            logging.getLogger(package).propagate = True
         return exit.value.code, *capsys.readouterr()
 
     return run

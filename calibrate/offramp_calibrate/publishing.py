@@ -7,7 +7,7 @@ import re
 import shutil
 import sys
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
@@ -34,8 +34,8 @@ def check_target(target: Path) -> None:
 
 
 @contextmanager
-def publishing(target: Path) -> Iterator[Path]:
-    """Yield an empty folder that replaces `target` if the block succeeds.
+def publishing(target: Path, check: Callable[[Path], object] = check_target) -> Iterator[Path]:
+    """Yield an empty folder that replaces `target` if that passes `check` and the block succeeds.
 
     Files that the user keeps in the old model's folder stay there.
     """
@@ -45,7 +45,7 @@ def publishing(target: Path) -> Iterator[Path]:
     with FileLock(Path(tempfile.gettempdir(), f"offramp-{name}.lock"), mode=0o666):
         if old.exists() and not target.exists():
             old.rename(target)  # a run was killed between the two renames of `_swap`
-        check_target(target)
+        check(target)
         for leftover in (draft, old):
             shutil.rmtree(leftover, ignore_errors=True)
         draft.mkdir(parents=True)

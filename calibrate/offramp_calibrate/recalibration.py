@@ -45,14 +45,13 @@ def calibrate(
 ) -> tuple[StageInfo, ...]:
     """Rewrite the model's thresholds in place, and return its stages' new metadata."""
     folder = Path(model)
-    read_folder(folder)
-    with publishing(folder) as draft:  # taken first, so that two calibrations do not interleave
+    with publishing(folder, read_folder) as draft:  # first, so two calibrations never interleave
         stages = read_folder(folder)
         alpha = stages[0].alpha if alpha is None else alpha
         check_alpha(alpha)
         record = Record.load(folder, stages[0])
         if data is not None or unlabelled is not None:
-            opened = Model(folder, choose_device(device, threads, batch_size))
+            opened = Model(folder, choose_device(device, threads, batch_size, folder))
             labelled = None if data is None else read_dataset(data, "calibrate")
             pictures = read_pictures(labelled, unlabelled, opened.recipe, opened.device)
             record = _with_pictures(record, opened, pictures)

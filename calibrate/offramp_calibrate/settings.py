@@ -46,7 +46,7 @@ def calibrated(
 ) -> tuple[StageInfo, ...]:
     """The stages with new thresholds and temperatures, under a new id."""
     thresholds = find_thresholds(evidence, stages[0].rule, alpha)
-    leaves, _ = route(evidence.exits, thresholds)
+    leaves, answers = route(evidence.exits, thresholds)
     loss, _ = Promise(evidence).loss(evidence.exits[:-1], thresholds)
     labelled, export_id, result = evidence.labels != UNKNOWN, uuid.uuid4().hex, []
     for index, (stage, threshold) in enumerate(zip(stages, [*thresholds, math.inf], strict=True)):
@@ -56,6 +56,7 @@ def calibrated(
                 stage,
                 export_id=export_id,
                 alpha=alpha,
+                estimated_accuracy=float(np.mean((answers == evidence.labels)[labelled])),
                 estimated_loss=loss,
                 threshold=None if threshold == math.inf else threshold,
                 temperature=_temperature(evidence, leaves, index, stage),

@@ -57,8 +57,6 @@ def smaller_sizes(backbone: Backbone, least: int) -> list[Size]:
 def faster_precision(extractor: Extractor, device: Device) -> str | None:
     """INT8 on a CPU and FP16 on a GPU, if this backbone does run faster in it."""
     fast, backbone = _FAST_PRECISION[device.kind], extractor.backbone
-    if backbone.image.dtype == "float16":
-        return None
     whole = Exit(backbone.cuts[-1], backbone.size)
     chains = [
         chain(extractor, [exit], 2, device) for exit in in_precisions([whole], ["fp32", fast])

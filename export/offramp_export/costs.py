@@ -42,8 +42,11 @@ def time_exits(
     """
     log.info("Timing %d exits on the %s.", len(exits), device.kind.upper())
     lanes, timed_classes = lanes_of(exits), min(class_count, _MOST_TIMED_CLASSES)
-    plans = [plan for lane in lanes for plan in (lane, lane[-1:])]
-    laps = time_steps([chain(extractor, plan, timed_classes, device) for plan in plans], _SECONDS)
+    laps = []
+    # A CPU is noisy, so all its lanes take turns. A GPU is steady, but has little memory.
+    for together in [lanes] if device.kind == "cpu" else [[lane] for lane in lanes]:
+        plans = (plan for lane in together for plan in (lane, lane[-1:]))
+        laps += time_steps([chain(extractor, p, timed_classes, device) for p in plans], _SECONDS)
     costs: dict[Exit, Cost] = {}
     for lane, stages, (whole,) in zip(lanes, laps[::2], laps[1::2], strict=True):
         widths = np.array([_width(extractor, exit) for exit in lane])
@@ -60,7 +63,9 @@ def chain(extractor: Extractor, exits: Sequence[Exit], class_count: int, device:
     """One batch through stages for `exits`, whose heads have the right size but no meaning."""
     heads = [_blank_head(_width(extractor, exit), class_count) for exit in exits]
     graphs = stage_graphs(extractor, exits, heads, [False] * len(exits), class_count, "margin")
-    executor = open_executor([graph.SerializeToString() for graph in graphs], device)
+    executor = open_executor(
+        [graph.SerializeToString() for graph in graphs], device, always_full=True
+    )
     images = [known_image(extractor.recipe.size)] * device.batch_size
     return partial(run_every_stage, executor, from_image(exits), images)
 

@@ -28,7 +28,7 @@ class Scored(NamedTuple):
 
 class Panel:
     def __init__(self, job: Job, rows: Sequence[int], exits: Iterable[Exit]) -> None:
-        """Some of the job's images, in order. `exits` are extracted in the pass that finds groups."""
+        """Some of the job's images. `exits` are extracted in the same pass that finds groups."""
         extractor, options, labels = job.extractor, job.options, job.labels[list(rows)]
         pictures = [job.pictures[row] for row in rows]
         self.extractor, self.pictures, self._options = extractor, pictures, options

@@ -60,7 +60,10 @@ def open_job(spec: Location, data: Location | None, options: Options) -> Iterato
     """Read and check the inputs, the quick ones first."""
     if data is None and not (options.keep_head and options.unlabelled):
         raise UsageError("Give labelled images with --data, or use --keep-head with --unlabelled.")
-    target = choose_device(options.device, options.threads, options.batch_size or 1)
+    wants_cpu = options.device == "auto" and options.parts.precision == "int8"
+    target = choose_device(
+        "cpu" if wants_cpu else options.device, options.threads, options.batch_size or 1
+    )
     # --threads and --batch-size describe where the model will run; the export uses all it has.
     here = choose_device(target.kind)
     dataset = None if data is None else read_dataset(data, "fit")

@@ -32,7 +32,7 @@ class Cascade:
     def __init__(self, executor: Executor, stages: Sequence[StageInfo], batch_size: int) -> None:
         self._executor = executor
         self._batch_size = batch_size
-        self._route = _route(stages)
+        self._route = stages_to_run(stages)
 
     def run(self, batches: Iterable[Batch]) -> Iterator[Answer]:
         """Yield each image's answer as it leaves, which is not in the order of arrival."""
@@ -68,7 +68,7 @@ class Cascade:
                         queues[step + 1].append(survivor)
 
 
-def _route(stages: Sequence[StageInfo]) -> list[tuple[int, bool, float]]:
+def stages_to_run(stages: Sequence[StageInfo]) -> list[tuple[int, bool, float]]:
     """Each stage worth running, with its threshold: those that can answer, or feed one that can."""
     route = [(len(stages) - 1, stages[-1].from_image, -math.inf)]
     for index, stage in reversed(list(enumerate(stages[:-1]))):

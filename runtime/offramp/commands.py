@@ -32,7 +32,8 @@ _PER_STAGE = (
     "accuracy",
     "milliseconds",
 )
-_PER_MODEL = ("format_version", "export_id", "classes", "alpha", "rule", "estimated_loss")
+_PER_MODEL = ("format_version", "export_id", "classes", "alpha", "rule")
+_ESTIMATES = ("estimated_accuracy", "estimated_loss")
 
 Printer = Callable[[Path, Prediction], object]
 
@@ -113,7 +114,10 @@ def inspect_command(model: str, as_json: bool) -> None:
     stages = read_folder(Path(model))
     first, recipe = stages[0], stages[0].preprocessing
     if as_json:
-        summary = {name: getattr(first, name) for name in (*_PER_MODEL, "preprocessing", "origin")}
+        summary = {
+            name: getattr(first, name)
+            for name in (*_PER_MODEL, *_ESTIMATES, "preprocessing", "origin")
+        }
         summary["stages"] = [
             {name: getattr(stage, name) for name in _PER_STAGE} for stage in stages
         ]

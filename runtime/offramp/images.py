@@ -1,6 +1,7 @@
 """Turn a file, bytes, a PIL image or an array into the RGB pixels that a viewer shows."""
 
 import io
+import math
 import os
 import stat
 import warnings
@@ -17,7 +18,7 @@ from PIL import Image, UnidentifiedImageError
 from offramp.errors import ImageError
 from offramp.pixels import Fit, render
 
-__all__ = ["Fit", "ImageSource", "is_image_file", "read_file", "read_image"]
+__all__ = ["Fit", "ImageSource", "count_pixels", "is_image_file", "read_image"]
 
 ImageSource: TypeAlias = str | os.PathLike[str] | bytes | Image.Image | NDArray[np.uint8]
 
@@ -74,10 +75,12 @@ def read_image(
             return render(image, size, fit)
 
 
-def read_file(path: str | os.PathLike[str]) -> bytes:
-    """Return the bytes of a regular file within the limit, or raise ImageError."""
-    with _decoding(), _open_stream(path) as stream:
-        return stream.read()
+def count_pixels(source: str | os.PathLike[str] | bytes | NDArray[np.uint8]) -> int:
+    """From the header alone."""
+    if isinstance(source, np.ndarray):
+        return math.prod(source.shape[:2])
+    with _decoding(), _open_stream(source) as stream, _open_image(stream) as image:
+        return image.width * image.height
 
 
 def is_image_file(path: Path) -> bool:

@@ -72,6 +72,7 @@ class StageInfo(msgspec.Struct, frozen=True, kw_only=True):
     # Set by each calibration.
     export_id: str = ""
     alpha: float = 0
+    estimated_accuracy: float = 0  # of the whole model, out of fold
     estimated_loss: float = 0  # of the whole model against the reference
     threshold: float | None = None  # None lets no image leave, except at the last stage
     temperature: Annotated[float, msgspec.Meta(gt=0)] = 1

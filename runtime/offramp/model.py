@@ -3,6 +3,7 @@
 import os
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
+from itertools import chain, islice
 from pathlib import Path
 from typing import Any
 
@@ -10,7 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from offramp.cascade import Answer, Batch, Cascade
-from offramp.decoding import batched, decode_all
+from offramp.decoding import Decoded, batched, decode_all
 from offramp.devices import Device, choose_device
 from offramp.errors import ImageError, ModelError, OfframpError, UsageError
 from offramp.executors import StageOutput, open_executor, run_every_stage
@@ -55,9 +56,16 @@ class Model:
         size, threads = self.device.batch_size, self.device.threads
         decoded = decode_all(images, self.recipe, threads, ahead=2 * size if size > 1 else 1)
         done: dict[int, Prediction] = {}
+        due = 0
 
-        def readable() -> Iterator[Batch]:
-            for items in batched(enumerate(decoded), size):
+        def in_order() -> Iterator[Prediction]:
+            nonlocal due
+            while due in done:
+                due += 1
+                yield done.pop(due - 1)
+
+        def readable(tickets: Iterable[tuple[int, Decoded]]) -> Iterator[Batch]:
+            for items in batched(tickets, size):
                 batch = {}
                 for ticket, image in items:
                     if isinstance(image, ImageError):
@@ -66,13 +74,14 @@ class Model:
                         batch[ticket] = image
                 yield batch
 
-        due = 0
-        for answer in self.answers(readable()):
-            done[answer.ticket] = self.describe(answer, top_k)
-            while due in done:
-                yield done.pop(due)
-                due += 1
-        yield from (done[ticket] for ticket in sorted(done))
+        # In stretches, after each of which every answer is out, even if no image could be read.
+        tickets = enumerate(decoded)
+        for first in tickets:
+            stretch = chain([first], islice(tickets, size * self._executor.patience - 1))
+            for answer in self.answers(readable(stretch)):
+                done[answer.ticket] = self.describe(answer, top_k)
+                yield from in_order()
+            yield from in_order()
 
     def answers(self, batches: Iterable[Batch]) -> Iterator[Answer]:
         """The cascade itself: raw scores of decoded images, each as soon as it leaves."""
@@ -95,9 +104,14 @@ class Model:
         return Model, (self.folder, self.device)  # another process opens its own sessions
 
     def _check_known_answer(self) -> None:
-        outputs = self.every_stage([known_image(self.recipe.size)])
+        # cuDNN picks other kernels for a full batch, so a GPU is checked on one of those too.
+        image, full = known_image(self.recipe.size), self.device.batch_size
+        for count in {1, full if self.device.kind == "cuda" else 1}:
+            self._compare_with_known(self.every_stage([image] * count))
+
+    def _compare_with_known(self, outputs: Iterable[StageOutput]) -> None:
         for stage, output in zip(self.stages, outputs, strict=True):
-            error = np.sqrt(np.mean((output.scores[0] - stage.known_scores) ** 2))
+            error = np.sqrt(np.mean((output.scores - stage.known_scores) ** 2, axis=1)).max()
             if not error <= stage.known_tolerance:
                 raise ModelError(
                     f"{stage_path(self.folder, stage.stage)} gives the wrong answer for its known "
@@ -124,4 +138,4 @@ def load(
     `threads` defaults to the cores that the process may use. `batch_size` is the most images that
     `predict_many` gives a stage at once.
     """
-    return Model(Path(folder), choose_device(device, threads, batch_size))
+    return Model(Path(folder), choose_device(device, threads, batch_size, Path(folder)))

@@ -6,16 +6,15 @@ being parsed.
 """
 
 import hashlib
-from collections.abc import Iterator
 from pathlib import Path
 
 import msgspec
 
+from offramp import protobuf
 from offramp.errors import ModelError
 from offramp.metadata import FORMAT_VERSION, StageInfo
 
 _METADATA_PROPS = 14  # the field's number in ModelProto
-_VARINT, _BYTES = 0, 2  # the only wire types at ModelProto's top level
 _CHECKSUM = "sha256"
 
 
@@ -25,8 +24,10 @@ def write_stage(path: Path, graph: bytes, info: StageInfo) -> None:
         key: msgspec.json.encode(value) for key, value in msgspec.structs.asdict(info).items()
     }
     entries[_CHECKSUM] = _checksum(graph, entries)
-    props = (_field(1, key.encode()) + _field(2, value) for key, value in entries.items())
-    path.write_bytes(graph + b"".join(_field(_METADATA_PROPS, prop) for prop in props))
+    props = (_entry(key, value) for key, value in entries.items())
+    path.write_bytes(
+        graph + b"".join(protobuf.bytes_field(_METADATA_PROPS, prop) for prop in props)
+    )
 
 
 def read_stage(path: Path) -> tuple[bytes, StageInfo]:
@@ -49,49 +50,23 @@ def read_stage(path: Path) -> tuple[bytes, StageInfo]:
         ) from error
 
 
+def _entry(key: str, value: bytes) -> bytes:
+    return protobuf.bytes_field(1, key.encode()) + protobuf.bytes_field(2, value)
+
+
 def _checksum(graph: bytes, entries: dict[str, bytes]) -> bytes:
     digest = hashlib.sha256(graph)
     for key, value in sorted(entries.items()):
-        digest.update(_field(1, key.encode()) + _field(2, value))
+        digest.update(_entry(key, value))
     return msgspec.json.encode(digest.hexdigest())
 
 
 def _split(message: bytes) -> tuple[bytes, dict[str, bytes]]:
     graph, entries = [], {}
-    for number, whole, payload in _fields(message):
+    for number, whole, payload in protobuf.fields(message):
         if number == _METADATA_PROPS:
-            key, value = (part for _, _, part in _fields(payload))
+            key, value = (part for _, _, part in protobuf.fields(payload))
             entries[key.decode()] = value
         else:
             graph.append(whole)
     return b"".join(graph), entries
-
-
-def _fields(message: bytes) -> Iterator[tuple[int, bytes, bytes]]:
-    """Yield each field's number, its whole encoding and its payload."""
-    start = 0
-    while start < len(message):
-        tag, position = _read_varint(message, start)
-        value, position = _read_varint(message, position)
-        end = position + (value if tag & 7 == _BYTES else 0)
-        if tag & 7 not in (_VARINT, _BYTES) or end > len(message):
-            raise ValueError("not a whole ONNX model")
-        yield tag >> 3, message[start:end], message[position:end]
-        start = end
-
-
-def _read_varint(message: bytes, position: int) -> tuple[int, int]:
-    value = 0
-    for count, byte in enumerate(message[position : position + 10]):
-        value |= (byte & 0x7F) << 7 * count
-        if byte < 0x80:
-            return value, position + count + 1
-    raise ValueError("unfinished number")
-
-
-def _field(number: int, payload: bytes) -> bytes:
-    return _varint(number << 3 | _BYTES) + _varint(len(payload)) + payload
-
-
-def _varint(value: int) -> bytes:
-    return bytes([value]) if value < 0x80 else bytes([value & 0x7F | 0x80]) + _varint(value >> 7)

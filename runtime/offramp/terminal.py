@@ -43,6 +43,7 @@ def print_model(stages: Sequence[StageInfo], with_speed: bool = True) -> None:
     ]
     print_table(["", "exit", "precision", "threshold", "share", "accuracy", "ms to here"], rows)
     print(
+        f"Held-out accuracy: {first.estimated_accuracy:.2%}, out of fold.\n"
         f"Estimated loss: {100 * first.estimated_loss:.2f} points against "
         f"{printable(origin.reference)}; alpha {first.alpha:g}, rule {printable(first.rule)}."
     )

@@ -14,7 +14,7 @@ from PIL import ExifTags, Image, ImageCms
 
 from offramp import images
 from offramp.errors import ImageError
-from offramp.images import is_image_file, read_file, read_image
+from offramp.images import count_pixels, is_image_file, read_image
 
 pillow_heif.register_heif_opener()  # to write HEIF files
 
@@ -73,7 +73,7 @@ def test_every_kind_of_source_gives_pillows_bicubic_pixels(tmp_path):
     path = tmp_path / "noise.png"
     path.write_bytes(encode(NOISE))
     expected = Image.fromarray(NOISE).resize((20, 30), Image.Resampling.BICUBIC)
-    for source in (path, str(path), read_file(path), Image.open(path), NOISE):
+    for source in (path, str(path), path.read_bytes(), Image.open(path), NOISE):
         assert_array_equal(read_image(source, (30, 20)), expected)
 
 
@@ -220,7 +220,7 @@ def test_an_unreadable_file_names_its_cause(data, cause):
         read_image(data, (8, 8))
 
 
-@pytest.mark.parametrize("read", [read_file, lambda path: read_image(path, None)])
+@pytest.mark.parametrize("read", [count_pixels, lambda path: read_image(path, None)])
 def test_paths_that_are_no_usable_file(tmp_path, read):
     os.mkfifo(tmp_path / "pipe")
     with (tmp_path / "huge").open("wb") as sparse:

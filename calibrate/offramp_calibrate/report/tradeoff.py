@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 from msgspec.structs import replace
 
-from offramp.cascade import _route
+from offramp.cascade import stages_to_run
 from offramp.metadata import StageInfo
 from offramp_calibrate.evaluation import macro_accuracy
 from offramp_calibrate.evidence import Evidence, Integers, Outcomes, route, shares
@@ -61,4 +61,6 @@ def sweep(
 
 def mean_time(stages: Sequence[StageInfo], stage_times: Sequence[float], leaves: Integers) -> float:
     """An image pays for the stages up to its exit, except closed ones that the cascade skips."""
-    return float(sum(stage_times[index] * np.mean(leaves >= index) for index, *_ in _route(stages)))
+    return float(
+        sum(stage_times[index] * np.mean(leaves >= index) for index, *_ in stages_to_run(stages))
+    )

@@ -1,7 +1,6 @@
 """Decode requests' images on a few threads, and feed them to the cascade on one."""
 
 import itertools
-import math
 import queue
 import threading
 from collections.abc import Callable, Iterable, Iterator
@@ -13,7 +12,7 @@ from numpy.typing import NDArray
 
 from offramp.cascade import Answer, Batch
 from offramp.decoding import batched
-from offramp.images import _decoding, _open_image, _open_stream, read_image
+from offramp.images import count_pixels, read_image
 from offramp.model import Model
 from offramp.server.limits import PixelBudget
 
@@ -60,7 +59,7 @@ class Batcher:
     def _decode(self, image: Upload, answer: Future[Answer]) -> None:
         recipe = self._model.recipe
         try:
-            with self._budget.hold(_count_pixels(image)):
+            with self._budget.hold(count_pixels(image)):
                 self._jobs.put(_Job(read_image(image, recipe.size, recipe.fit), answer))
         except Exception as error:
             answer.set_exception(_without_frames(error))
@@ -101,14 +100,6 @@ class Batcher:
                     job.answer.set_exception(error)
                 else:  # alone, so that only the image at fault fails
                     self._run([[job]])
-
-
-def _count_pixels(image: Upload) -> int:
-    """From the header alone."""
-    if isinstance(image, np.ndarray):
-        return math.prod(image.shape[:2])
-    with _decoding(), _open_stream(image) as stream, _open_image(stream) as opened:
-        return opened.width * opened.height
 
 
 def _without_frames(error: Exception) -> Exception:

@@ -1,0 +1,56 @@
+PYTHON ?= python3
+# cpu or cuda. Delete .venv when you change it: the two ONNX Runtime wheels overwrite each other.
+RUNTIME ?= cpu
+DEMO := build/solar-cells
+BACKBONE ?= hf://timm/resnet50.a1_in1k
+DATA ?= $(DEMO)
+OUT ?= model
+ARGS ?=
+
+BIN := .venv/bin
+INSTALL := $(BIN)/uv pip install --quiet --python $(BIN)/python --constraint constraints.txt
+COMMA := ,
+EXPORT_EXTRAS := export$(if $(filter %.onnx,$(BACKBONE)),,$(COMMA)tensorflow)
+export ORT_DISABLE_TELEMETRY ?= 1
+
+.PHONY: export test test-slow lint dev bench pins
+
+export: $(BIN)/uv $(if $(filter $(DEMO),$(DATA)),$(DEMO))
+	@$(INSTALL) --editable '.[$(RUNTIME),$(EXPORT_EXTRAS)]'
+	$(BIN)/offramp export --backbone "$(BACKBONE)" --data "$(DATA)" --out "$(OUT)" $(ARGS)
+	@if [ -d "$(DATA)/train" ] && { [ -d "$(DATA)/test" ] || [ -d "$(DATA)/val" ]; }; then \
+		echo; $(BIN)/offramp evaluate "$(OUT)" --data "$(DATA)"; fi
+	@echo; echo 'Try: $(BIN)/offramp predict "$(OUT)"' \
+		"$$([ -d "$(DATA)/test" ] && echo '"$(DATA)/test"' || echo IMAGE_OR_FOLDER)"
+
+test: dev
+	$(BIN)/pytest $(ARGS)
+
+test-slow: dev
+	$(BIN)/pytest -m slow $(ARGS)
+
+lint: dev
+	$(BIN)/ruff check
+	$(BIN)/ruff format --check
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+bench: dev
+	@$(INSTALL) --group bench --group demo
+	$(BIN)/python -m benchmarks.headline $(ARGS)
+
+dev: $(BIN)/uv
+	@$(INSTALL) --editable '.[$(RUNTIME),export,tensorflow,serve,ray]' --group test --group lint
+
+# Record the versions in .venv as the tested ones.
+pins:
+	$(BIN)/uv pip freeze --quiet --python $(BIN)/python --exclude-editable --exclude pip > constraints.txt
+
+$(DEMO): | $(BIN)/uv
+	@$(INSTALL) --editable '.[$(RUNTIME),export]' --group demo
+	$(BIN)/python -m benchmarks.demo $@.part && mv $@.part $@
+
+$(BIN)/uv:
+	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "Set PYTHON to Python 3.11 or newer.")'
+	$(PYTHON) -m venv .venv
+	$(BIN)/python -m pip install --quiet --constraint constraints.txt uv

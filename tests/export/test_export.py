@@ -1,0 +1,329 @@
+import os
+import shutil
+
+import numpy as np
+import onnx
+import onnxruntime
+import pytest
+from PIL import Image
+from sklearn.svm import LinearSVC
+
+import offramp
+import tiny
+from offramp.errors import DataError, ModelError, UsageError
+from offramp.images import read_image
+from offramp_calibrate.heads import HEADS, Trainer
+from offramp_calibrate.record import Record
+from offramp_export import assembly, export
+from offramp_export.cache import Cache, FeatureTable, open_cache
+from offramp_export.features import Extractor
+from offramp_export.graphs import Builder, tensor_type, untyped
+from offramp_export.head_graphs import head_graph
+from offramp_export.panel import screening_rows
+
+
+@pytest.fixture(scope="module")
+def few(tmp_path_factory):
+    return tiny.write_pictures(tmp_path_factory.mktemp("few"), each=10, seed=2)
+
+
+@pytest.fixture
+def run(backbone_file, tmp_path):
+    def run(data, backbone=backbone_file, **options):
+        export(
+            backbone,
+            data,
+            tmp_path / "out",
+            **{"preprocess": "inception", "device": "cpu", **options},
+        )
+        return offramp.load(tmp_path / "out", "cpu")
+
+    return run
+
+
+@pytest.fixture
+def passes(monkeypatch, tmp_path):
+    """How many images each pass through the backbone took, with a cache that starts empty."""
+    counts, original = [], Extractor._run
+    monkeypatch.setenv("OFFRAMP_CACHE", str(tmp_path / "cache"))
+    monkeypatch.setattr(Extractor, "_run", lambda *a: counts.append(len(a[2])) or original(*a))
+    return counts
+
+
+def accuracy(model, paths):
+    return np.mean(
+        [p.label == f.parent.name for p, f in zip(model.predict_many(paths), paths, strict=True)]
+    )
+
+
+@pytest.mark.parametrize("classes", [2, 3, 257])
+@pytest.mark.parametrize("kind", HEADS)
+@pytest.mark.parametrize("gaps", [1, 2], ids=["all classes", "some absent"])
+def test_head_graphs_agree_with_scikit_learn(kind, classes, gaps):
+    random, labels = np.random.default_rng(0), np.arange(classes * 3) % classes * gaps
+    features = (
+        random.normal(size=(classes * gaps, 40))[labels] + random.normal(5, 0.1, (len(labels), 40))
+    ).astype("f")
+    features[:, 0] = 0  # a dead channel
+    head = Trainer(labels, np.arange(len(labels)), classes * gaps).fit(features, kind, 0.1)
+    graph = Builder(tiny.Net().model("input"))
+    scores = head_graph(head)(graph, "x")
+    model = graph.model([tensor_type("x", np.float32, ["n", 40])], [untyped(scores)])
+    (got,) = onnxruntime.InferenceSession(model.SerializeToString()).run(None, {"x": features})
+    assert {node.domain for node in model.graph.node} == {""}
+    np.testing.assert_allclose(got, head.scores(features), atol=1e-4)
+    assert (got.argmax(axis=1) == head.classifier.predict(head.scaling.apply(features))).all()
+
+
+def test_without_exits_it_plans_and_keeps_the_promise(run, train, held_out_paths, tmp_path):
+    model = run(train, alpha=0.05, min_size=32)
+    reference = model.stages[0].origin.reference.split()[0]
+    ours = accuracy(model, held_out_paths)
+    assert model.stages[0].estimated_loss <= 0.05
+    assert sum(stage.share for stage in model.stages) == pytest.approx(1)
+    assert ours >= accuracy(run(train, exits=reference, precision="fp32"), held_out_paths) - 0.05
+
+
+def test_exits_are_never_smaller_than_the_least_size(run, train):
+    assert all(stage.exit.endswith("@96") for stage in run(train, alpha=0.05, min_size=80).stages)
+
+
+def test_too_few_images_give_one_exit_and_advice(cli, backbone_file, few, tmp_path):
+    status, output, messages = cli(
+        "export",
+        "--backbone",
+        backbone_file,
+        "--data",
+        few,
+        "--out",
+        tmp_path / "m",
+        "--preprocess",
+        "unit",
+    )
+    (stage,) = offramp.load(tmp_path / "m").stages
+    assert (status, stage.origin.reference) == (0, f"{stage.exit} (fp32)")
+    assert "need 199" in messages
+    assert stage.exit in output
+    assert "Speed-up" in output
+
+
+def test_unlabelled_images_open_exits(run, few, train):
+    options = {"exits": "stem@48,last", "precision": "fp32", "alpha": 0.03}
+    assert run(few, **options).stages[0].threshold is None
+    assert run(few, unlabelled=train, **options).stages[0].threshold is not None
+
+
+def test_large_sets_are_screened_on_a_sample_and_settled_on_all(run, train, monkeypatch):
+    monkeypatch.setattr("offramp_export.selection._SCREENING_IMAGES", 150)
+    model = run(train, alpha=0.05)
+    assert len(Record.load(model.folder, model.stages[0]).evidence.labels) == 300
+
+
+def test_screening_keeps_small_classes_whole():
+    labels = np.repeat([0, 1, 2, -1], [1000, 20, 500, 700])
+    assert np.bincount(labels[screening_rows(labels, 220, 0)] + 1).tolist() == [220, 100, 20, 100]
+
+
+@pytest.mark.parametrize("head", HEADS)
+def test_two_classes_with_awkward_names(run, tmp_path, head):
+    names = ["007", "café au lait"]
+    data = tiny.write_pictures(tmp_path / "data", each=60, names=names)
+    model = run(data, exits="stem@48,block1@48", head=head, alpha=0.1, precision="fp32")
+    test = tiny.write_pictures(tmp_path / "test", each=30, seed=1, names=names)
+    assert list(model.classes) == names
+    assert accuracy(model, sorted(test.glob("*/*"))) > 0.8
+
+
+def test_paper_method_is_fig_1(run, backbone_file, train, held_out_paths):
+    """Fig. 1 again, with nothing of ours but the split and the feature scaling."""
+    model = run(train, method="paper", exits="stem,down,last", alpha=0.1)
+    network = onnx.load(backbone_file)
+    network.graph.output.extend(map(untyped, ["stem", "down"]))
+    session = onnxruntime.InferenceSession(network.SerializeToString())
+
+    def pooled(paths):
+        pixels = np.stack([read_image(path, None) for path in paths]).transpose(0, 3, 1, 2)
+        maps = session.run(["stem", "down", "block3"], {"input": pixels.astype("f") / 127.5 - 1})
+        return [each.mean(axis=(2, 3)) for each in maps]
+
+    labels = np.repeat([0, 1, 2], 100)
+    trainer = Trainer(labels, np.arange(300), 3, balanced=False)
+    fits = trainer.folds(2) == 0
+    outputs = model.every_stage([read_image(path, None) for path in held_out_paths])
+    exits = zip(
+        model.stages,
+        pooled(sorted(train.glob("*/*"))),
+        pooled(held_out_paths),
+        outputs,
+        strict=True,
+    )
+    for stage, features, test, output in exits:
+
+        def scores(rows, on, features=features):
+            scale = trainer.fit(features, "ls-svm", 1, rows).scaling.apply
+            return LinearSVC().fit(scale(features[rows]), labels[rows]).decision_function(scale(on))
+
+        wrong = np.where(np.eye(3)[labels[~fits]], -np.inf, scores(fits, features[~fits])).max(
+            axis=1
+        )
+        if stage.stage < 3:
+            assert stage.threshold == pytest.approx(np.sort(wrong)[-5 * stage.stage], abs=0.02)
+        np.testing.assert_allclose(output.scores, scores(slice(None), test), atol=0.03)
+        np.testing.assert_array_equal(output.confidence, output.scores.max(axis=1))
+    assert {(s.precision, s.rule, s.blends) for s in model.stages} == {
+        ("fp32", "benjamini-hochberg", False)
+    }
+
+
+def test_weights_are_stored_once_for_all_sizes(model_folder):
+    def places(number):
+        stage = onnx.load(model_folder / f"stage_{number}.onnx", load_external_data=False)
+        return {
+            entry.value
+            for tensor in stage.graph.initializer
+            for entry in tensor.external_data
+            if entry.key == "offset" and tensor.data_type == onnx.TensorProto.INT8
+        }
+
+    assert places(2)
+    assert places(2) < places(3)
+
+
+def test_no_pass_is_repeated_and_changes_are_noticed(run, few, passes, tmp_path):
+    data = shutil.copytree(few, tmp_path / "data")
+    tiny.write_pictures(data, each=7, seed=3)
+    options = {"exits": "stem@48,last", "precision": "int8"}
+    aside = (data / "vertical").rename(tmp_path / "vertical")
+    run(data, **options)
+    assert sorted(passes) == [32, 34, 34, 34]  # INT8's ranges, the reference, and two sizes
+
+    passes.clear()
+    run(data, head="linear-svm", **options)
+    assert passes == []
+    aside.rename(data / "vertical")
+    run(data, **options)
+    assert passes == [17] * 3
+
+    passes.clear()
+    changed = next(data.glob("vertical/*"))
+    Image.open(changed).rotate(180).save(changed)
+    run(data, **options)
+    assert passes == [1] * 3
+
+    passes.clear()
+    other = tiny.Net(seed=1)
+    run(data, other.save(tiny.resnet(other), tmp_path / "tiny.onnx"), **options)
+    assert sorted(passes) == [32, 51, 51, 51]
+
+
+def test_an_interrupted_export_resumes(run, few, passes, monkeypatch):
+    def add(table, *arguments):
+        if table.known():
+            raise KeyboardInterrupt
+        original(table, *arguments)
+
+    original = FeatureTable.add
+    monkeypatch.setattr("offramp_export.features._SHARD_IMAGES", 20)
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(FeatureTable, "add", add)
+        run(few, exits="last")
+    run(few, exits="last")
+    assert passes == [30, 10]
+
+
+def test_the_cache_is_trimmed_oldest_first_once_nobody_uses_it(tmp_path, monkeypatch):
+    monkeypatch.setenv("OFFRAMP_CACHE", str(tmp_path))
+    monkeypatch.setenv("OFFRAMP_CACHE_GB", "2.5e-6")
+    (tmp_path / "photos").mkdir()
+    (tmp_path / "photos" / "mine.jpg").write_bytes(bytes(9000))
+    with open_cache():
+        with open_cache() as cache:
+            files = [cache.entry(number) / "features" for number in range(4)]
+            for age, file in enumerate(files):
+                file.write_bytes(bytes(1000))
+                os.utime(file.parent, (1000 - age, 1000 - age))
+        assert all(file.exists() for file in files)
+    assert [file.exists() for file in files] == [True, True, False, False]
+    assert (tmp_path / "photos" / "mine.jpg").exists()
+
+
+@pytest.mark.parametrize("magnitude", [1e-12, 1, 1e12])
+def test_cached_features_keep_their_precision_and_survive_a_torn_file(tmp_path, magnitude):
+    folder = Cache(tmp_path).entry("exit")
+    table, features = (
+        FeatureTable(folder),
+        np.random.default_rng(0).uniform(1, 2, (3, 8)) * magnitude,
+    )
+    table.add([b"a", b"b", b"c"], features.astype(np.float32))
+    (folder / "torn.npy").write_bytes(next(folder.iterdir()).read_bytes()[:-5])
+    np.testing.assert_allclose(table.read([b"c", b"a"]), features[[2, 0]], rtol=1e-3)
+
+
+def test_unreadable_images_are_named_and_shift_no_label(run, few, tmp_path, caplog):
+    data = shutil.copytree(few, tmp_path / "data")
+    clean = run(data, exits="last").stages[0].known_scores
+    (data / "diagonal" / "0_empty.jpg").write_bytes(b"")
+    shutil.copy(next(data.glob("horizontal/*")), data / "horizontal" / "copy.bmp")
+    assert run(data, exits="last").stages[0].known_scores == pytest.approx(clean, abs=1e-4)
+    assert "0_empty.jpg" in caplog.text
+    assert "1 unreadable of 32" in caplog.text
+
+
+def test_one_image_under_two_labels_is_named(run, few, tmp_path):
+    data = shutil.copytree(few, tmp_path / "data")
+    Image.open(next(data.glob("vertical/*"))).save(data / "diagonal" / "twin.png")
+    with pytest.raises(DataError, match=r"twin\.png.*two labels"):
+        run(data)
+
+
+def test_rows_of_one_group_are_left_out_together(run, few, tmp_path):
+    rows = [
+        f"{path},{path.parent.name},patient {i // 5}"
+        for i, path in enumerate(sorted(few.glob("*/*")))
+    ]
+    (tmp_path / "list.csv").write_text("\n".join(["path,label,group", *rows]))
+    model = run(tmp_path / "list.csv", exits="last")
+    groups = Record.load(model.folder, model.stages[0]).evidence.groups.reshape(6, 5)
+    assert (groups == groups[:, :1]).all()
+
+
+@pytest.mark.parametrize("kind", ["file", "folder", "look-alike"])
+def test_out_never_replaces_what_is_not_a_model(run, few, tmp_path, kind):
+    out = tmp_path / "out"
+    precious = {"file": out, "folder": out / "thesis.tex", "look-alike": out / "stage_1.onnx"}[kind]
+    precious.parent.mkdir(exist_ok=True)
+    precious.write_text("precious")
+    with pytest.raises(UsageError, match="not an Offramp model"):
+        run(few)
+    assert precious.read_text() == "precious"
+
+
+def test_a_wrong_graph_is_not_published_and_a_shorter_plan_leaves_no_stage(
+    run, few, tmp_path, monkeypatch
+):
+    def negated(head):
+        return lambda graph, features: graph.op("Neg", head_graph(head)(graph, features))
+
+    first = run(few, exits="stem,last").stages
+    with monkeypatch.context() as patch, pytest.raises(ModelError, match="does not reproduce"):
+        patch.setattr(assembly, "head_graph", negated)
+        run(few, exits="last")
+    assert offramp.load(tmp_path / "out").stages == first
+    run(few, exits="last")
+    assert [path.name for path in (tmp_path / "out").glob("stage_*")] == ["stage_1.onnx"]
+
+
+@pytest.mark.parametrize(
+    ("options", "says"),
+    [
+        ({"preprocess": None}, "--preprocess"),
+        ({"alpha": 1}, "alpha"),
+        ({"head": "oracle"}, "ls-svm"),
+        ({"input_size": "big"}, "HEIGHTxWIDTH"),
+        ({"exits": "last,stem"}, "shallow to deep"),
+        ({"classes": "names.txt"}, "--keep-head"),
+    ],
+)
+def test_wrong_options_name_the_remedy(run, few, options, says):
+    with pytest.raises(UsageError, match=says):
+        run(few, **options)
