@@ -12,7 +12,7 @@ import onnx
 from numpy.typing import NDArray
 from onnx import compose, helper, numpy_helper
 
-from offramp.cascade import _route
+from offramp.cascade import stages_to_run
 from offramp.executors import ACTIVATION, CONFIDENCE, EARLIER_SCORES, IMAGE, NEXT_ACTIVATION, SCORES
 from offramp.metadata import StageInfo
 from offramp_export.branches import ResultType, choose
@@ -28,7 +28,7 @@ _SMALLEST_SHARED = 1024  # bytes; below it, a reference is about as long as the 
 
 def packed_graph(graphs: Sequence[onnx.ModelProto], stages: Sequence[StageInfo]) -> onnx.ModelProto:
     """Join stage graphs, whose weights are loaded, leaving out those that the chain never runs."""
-    route = _route(stages)
+    route = stages_to_run(stages)
     packer = _Packer({index: graphs[index] for index, _, _ in route})
     first = stages[0]
     packer.op("Identity", fit_image(packer, IMAGE, first.preprocessing), name=PIXELS)

@@ -12,7 +12,7 @@ import numpy as np
 import onnx
 from google.protobuf.message import DecodeError
 
-from offramp.cascade import _route
+from offramp.cascade import stages_to_run
 from offramp.devices import choose_device
 from offramp.errors import ModelError, UsageError
 from offramp.executors import IMAGE, SCORES
@@ -96,7 +96,7 @@ def _check_against_chain(path: Path, chain: Model) -> None:
     except Exception as error:  # ONNX Runtime's errors share no narrower base
         raise ModelError(f"ONNX Runtime cannot open {chain.folder} as one file: {error}") from error
 
-    for index, _, _ in _route(chain.stages):
+    for index, _, _ in stages_to_run(chain.stages):
         stage = chain.stages[index]
         thresholds = np.where(np.arange(len(expected)) < index, np.inf, -np.inf).astype(np.float32)
         feeds = {IMAGE: image[np.newaxis], THRESHOLDS: thresholds}
