@@ -23,8 +23,28 @@ def fit_image(graph: Builder, image: str, recipe: Recipe) -> str:
 
 
 def _squash(graph: Builder, image: str, have: str, want: str) -> str:
-    """Pillow's bicubic filter."""
-    sizes = graph.op("Concat", graph.integers(1), want, graph.integers(3), axis=0)
+    """Resize one axis after the other in the order that Pillow 13 picks, as each pass rounds.
+
+    A Resize node starts with the width. Pillow starts with the height if that loses rows, and more
+    than twice as many as the width loses columns.
+    """
+    lost = graph.op("Sub", have, want)
+    rows, columns = (graph.op("Gather", lost, graph.integers(axis)) for axis in (0, 1))
+    limit = graph.op("Max", graph.op("Add", columns, columns), graph.integers(0))
+    lower = graph.op("Sub", have, graph.op("Mul", lost, graph.integers(1, 0)))
+    (pixels,) = choose(
+        graph,
+        graph.op("Greater", rows, limit),
+        lambda: [_bicubic(graph, _bicubic(graph, image, lower), want)],
+        lambda: [_bicubic(graph, image, want)],
+        [(np.uint8, 4)],
+    )
+    return pixels
+
+
+def _bicubic(graph: Builder, image: str, size: str) -> str:
+    """Pillow's filter of that name."""
+    sizes = graph.op("Concat", graph.integers(1), size, graph.integers(3), axis=0)
     return graph.op(
         "Resize", image, "", "", sizes,
         mode="cubic", antialias=1, cubic_coeff_a=-0.5, exclude_outside=1,
@@ -36,7 +56,8 @@ def _crop(graph: Builder, image: str, have: str, want: str) -> str:
     window = _largest_inside(graph, want, have)
     start = _half_of_difference(graph, have, window)
     end = graph.op("Sub", have, start)
-    return _squash(graph, graph.op("Slice", image, start, end, graph.integers(1, 2)), window, want)
+    centre = graph.op("Slice", image, start, end, graph.integers(1, 2))
+    return _squash(graph, centre, graph.op("Sub", end, start), want)
 
 
 def _pad(graph: Builder, image: str, have: str, want: str) -> str:

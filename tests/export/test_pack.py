@@ -5,6 +5,7 @@ import sys
 import numpy as np
 import onnx
 import onnxruntime
+import PIL
 import pytest
 from msgspec.structs import replace
 from PIL import Image
@@ -225,6 +226,13 @@ def test_resizing_is_within_a_grey_level_of_the_runtimes(fit, sizes):
         ours, theirs = fitted(noise(size), (48, 64), fit), read_image(noise(size), (48, 64), fit)
         assert ours.shape == (48, 64, 3)
         assert np.abs(ours.astype(int) - theirs)[inside].max() <= 1, size
+
+
+@pytest.mark.skipif(int(PIL.__version__.split(".")[0]) < 13, reason="it may use another order")
+@pytest.mark.parametrize("size", [(68, 74), (69, 74), (49, 20), (47, 20), (200, 64), (60, 200)])
+def test_the_axes_are_resized_in_pillows_order(size):
+    same = fitted(noise(size), (48, 64), "squash") == read_image(noise(size), (48, 64))
+    assert same.mean() > 0.99
 
 
 @pytest.mark.parametrize(
