@@ -44,7 +44,7 @@ dev: $(BIN)/uv
 
 # Record the versions in .venv as the tested ones.
 pins:
-	$(BIN)/uv pip freeze --quiet --python $(BIN)/python --exclude-editable --exclude pip > constraints.txt
+	$(BIN)/uv pip freeze --quiet --python $(BIN)/python --exclude-editable --exclude pip --exclude setuptools > constraints.txt
 
 $(DEMO): | $(BIN)/uv
 	@$(INSTALL) --editable '.[$(RUNTIME),export]' --group demo

@@ -21,7 +21,13 @@ _AT_FDCWD, _RENAME_EXCHANGE = -100, 2  # from renameat2(2)
 
 
 def check_target(target: Path) -> None:
-    """Refuse to replace anything but an empty folder or a model."""
+    """Refuse to replace anything but an empty folder or a model, or to write where it will fail."""
+    parent = next((folder for folder in target.resolve().parents if folder.exists()), target)
+    if os.path.ismount(target.resolve()) or not parent.is_dir() or not os.access(parent, os.W_OK):
+        raise UsageError(
+            f"A model is written beside its place and then moved in, which {parent} does not allow "
+            f"for {target}. Choose an --out inside a folder that you can write to."
+        )
     if not target.exists() or (target.is_dir() and not any(target.iterdir())):
         return
     for path in target.glob("stage_*.onnx"):

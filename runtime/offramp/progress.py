@@ -1,5 +1,7 @@
-"""Progress bars and messages, on standard error."""
+"""Progress of long work, on standard error."""
 
+import logging
+import time
 from collections.abc import Iterable, Iterator
 from typing import TypeVar
 
@@ -8,18 +10,24 @@ from rich.progress import MofNCompleteColumn, Progress
 
 T = TypeVar("T")
 
-console = Console(stderr=True, markup=False, emoji=False, highlight=False, soft_wrap=True)
+log = logging.getLogger(__name__)
+console = Console(stderr=True)
+
+_SECONDS_A_LINE = 15
 
 
-def track(items: Iterable[T], title: str, total: int | None = None) -> Iterator[T]:
-    """Yield `items`, under a bar if standard error is a terminal."""
+def track(items: Iterable[T], title: str, total: int) -> Iterator[T]:
+    """Yield `items` under a bar or, where standard error is a log, with a line now and then."""
+    if not console.is_terminal:
+        due = time.monotonic() + _SECONDS_A_LINE
+        for done, item in enumerate(items):
+            if time.monotonic() > due:
+                log.info("%s: %d of %d.", title, done, total)
+                due = time.monotonic() + _SECONDS_A_LINE
+            yield item
+        return
     columns = (*Progress.get_default_columns(), MofNCompleteColumn())
     with Progress(
-        *columns,
-        console=console,
-        transient=True,
-        redirect_stdout=False,
-        refresh_per_second=4,
-        disable=not console.is_terminal,
+        *columns, console=console, transient=True, redirect_stdout=False, refresh_per_second=4
     ) as progress:
         yield from progress.track(items, total, description=title)
