@@ -85,6 +85,7 @@ def measure(backbone: Path, recipe: Recipe, parts: Splits, work: Path) -> Iterat
             choice = choose_fastest(job)
             trained = {picture.hash for picture in job.pictures}
             test = list({p.hash: p for p in pictures if p.hash not in trained}.values())
+            job.extractor.extract(choice.screened, test)  # one pass serves every split's plan
             labels = class_numbers([picture.label for picture in test], job.classes)
             ours, theirs = (
                 np.array(list(class_accuracies(labels, answers(job, choice, test)).values()))

@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from offramp.datasets import Dataset
 from offramp.decoding import batched, decode_all
-from offramp.errors import DataError, ImageError
+from offramp.errors import DataError, ImageError, ModelError
 from offramp.folder import CALIBRATION
 from offramp.model import Model
 from offramp.progress import track
@@ -117,7 +117,11 @@ def calibration_error(probabilities: Floats, right: NDArray[np.bool_]) -> float:
 
 
 def _fitted_hashes(model: Model) -> set[bytes]:
-    if not (model.folder / CALIBRATION).exists():
+    try:
+        record = Record.load(model.folder, model.stages[0])
+    except ModelError:
+        log.info(
+            "Without its %s, the model cannot tell which images it was fitted on.", CALIBRATION
+        )
         return set()
-    record = Record.load(model.folder, model.stages[0])
     return set(record.hashes[record.fitted].tolist())

@@ -74,6 +74,13 @@ class Promise:
         ]
         return max(mean for mean, _ in estimates), max(bound for _, bound in estimates)
 
+    def is_broken(
+        self, early: Sequence[Outcomes], thresholds: Sequence[float], alpha: float
+    ) -> bool:
+        """Whether the loss is above alpha by more than chance explains."""
+        estimate, bound = self.loss(early, thresholds)
+        return estimate - (bound - estimate) > alpha
+
     def _spend(self, early: Sequence[Outcomes], alpha: float) -> list[float]:
         """Exit m of M takes the lowest threshold at which, overall and by class,
 

@@ -26,8 +26,10 @@ def check_target(target: Path) -> None:
     if os.path.ismount(target.resolve()) or not parent.is_dir() or not os.access(parent, os.W_OK):
         raise UsageError(
             f"A model is written beside its place and then moved in, which {parent} does not allow "
-            f"for {target}. Choose an --out inside a folder that you can write to."
+            f"for {target}. Put it inside a folder that you can write to."
         )
+    if Path.cwd().is_relative_to(target.resolve()):
+        raise UsageError(f"{target} would be replaced while you are in it. Run this from outside.")
     if not target.exists() or (target.is_dir() and not any(target.iterdir())):
         return
     for path in target.glob("stage_*.onnx"):
@@ -78,7 +80,17 @@ def _keep_strangers(target: Path, draft: Path) -> None:
             and (name in (WEIGHTS, CALIBRATION) or re.fullmatch(r"stage_\d+\.onnx", name))
         ]
 
-    shutil.copytree(target, draft, symlinks=True, ignore=ours, dirs_exist_ok=True)
+    shutil.copytree(
+        target, draft, symlinks=True, ignore=ours, copy_function=_link_or_copy, dirs_exist_ok=True
+    )
+
+
+def _link_or_copy(source: str, target: str) -> None:
+    """A link costs no space, and a program that has the file open keeps writing to it."""
+    try:
+        os.link(source, target)
+    except OSError:  # a file system without hard links
+        shutil.copy2(source, target)
 
 
 def _swap(draft: Path, target: Path, old: Path) -> None:

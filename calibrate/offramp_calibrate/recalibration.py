@@ -4,6 +4,7 @@ import logging
 import os
 import shutil
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -19,7 +20,7 @@ from offramp_calibrate.duplicates import find_groups
 from offramp_calibrate.evaluation import score_every_exit
 from offramp_calibrate.evidence import UNKNOWN, Evidence, Outcomes
 from offramp_calibrate.promise import Promise
-from offramp_calibrate.publishing import publishing
+from offramp_calibrate.publishing import check_target, publishing
 from offramp_calibrate.record import Record
 from offramp_calibrate.rules import RULES
 from offramp_calibrate.samples import (
@@ -29,7 +30,7 @@ from offramp_calibrate.samples import (
     outlines_of,
     read_pictures,
 )
-from offramp_calibrate.settings import calibrated, check_alpha, explain_shortage
+from offramp_calibrate.settings import calibrated, check_alpha, explain_shortage, find_thresholds
 
 log = logging.getLogger(__name__)
 
@@ -45,7 +46,7 @@ def calibrate(
 ) -> tuple[StageInfo, ...]:
     """Rewrite the model's thresholds in place, and return its stages' new metadata."""
     folder = Path(model)
-    with publishing(folder, read_folder) as draft:  # first, so two calibrations never interleave
+    with publishing(folder, _check_model) as draft:  # first, so two calibrations never interleave
         stages = read_folder(folder)
         alpha = stages[0].alpha if alpha is None else alpha
         check_alpha(alpha)
@@ -53,10 +54,16 @@ def calibrate(
         if data is not None or unlabelled is not None:
             opened = Model(folder, choose_device(device, threads, batch_size, folder))
             labelled = None if data is None else read_dataset(data, "calibrate")
+            if labelled and record.evidence.mimics_classifier:  # the classifier gives the labels
+                labelled = replace(labelled, labels=[opened.classes[0]] * len(labelled.labels))
             pictures = read_pictures(labelled, unlabelled, opened.recipe, opened.device)
             record = _with_pictures(record, opened, pictures)
         if RULES[stages[0].rule].promises:
             _check_reach(record.evidence, stages, alpha)
+        elif unlabelled is not None:
+            log.warning(
+                "The rule %s needs labels, so unlabelled images change nothing.", stages[0].rule
+            )
         stages = calibrated(stages, record.evidence, alpha)
         for stage in stages:
             graph, _ = read_stage(stage_path(folder, stage.stage))
@@ -64,6 +71,11 @@ def calibrate(
         shutil.copyfile(folder / WEIGHTS, draft / WEIGHTS)
         record.save(draft, stages[0].export_id)
     return stages
+
+
+def _check_model(folder: Path) -> None:
+    read_folder(folder)
+    check_target(folder)
 
 
 def _check_reach(evidence: Evidence, stages: Sequence[StageInfo], alpha: float) -> None:
@@ -77,6 +89,12 @@ def _check_reach(evidence: Evidence, stages: Sequence[StageInfo], alpha: float) 
         log.info("This model has one exit, so it has no threshold. Export again to gain exits.")
     else:
         explain_shortage(evidence, len(stages), alpha)
+    rule = stages[0].rule
+    if find_thresholds(evidence, rule, alpha) != RULES[rule].thresholds(evidence, alpha):
+        log.warning(
+            "The images added since the export differ from the earlier ones: they lose more than "
+            "alpha. The thresholds are now set on them; an export with them would be faster."
+        )
 
 
 def _with_pictures(record: Record, model: Model, pictures: Sequence[Picture]) -> Record:

@@ -1,6 +1,5 @@
 """calibration.npz: what it takes to set thresholds again without the backbone."""
 
-import zipfile
 from dataclasses import dataclass, fields
 from pathlib import Path
 
@@ -46,7 +45,9 @@ class Record:
                 ]
                 evidence = Evidence(exits=exits, **{name: arrays[name][()] for name in _EVIDENCE})
                 return cls(evidence=evidence, **{name: arrays[name] for name in _IMAGES})
-        except (FileNotFoundError, EOFError, KeyError, ValueError, zipfile.BadZipFile) as error:
+        except ModelError:
+            raise
+        except Exception as error:  # NumPy, zipfile and zlib each have their own for damage
             raise ModelError(
                 f"{path} is missing or damaged. Prediction does without it; this needs it."
             ) from error

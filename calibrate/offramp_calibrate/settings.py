@@ -26,7 +26,7 @@ def check_alpha(alpha: float) -> None:
 
 
 def find_thresholds(evidence: Evidence, rule: str, alpha: float) -> list[float]:
-    """The rule's thresholds, raised if they fail on the images collected since the export.
+    """The rule's thresholds, raised if they clearly fail on the images collected since the export.
 
     Otherwise the older images would outvote a change in the data.
     """
@@ -36,7 +36,7 @@ def find_thresholds(evidence: Evidence, rule: str, alpha: float) -> list[float]:
         return thresholds
     recent = evidence.against_last_exit(collected)
     left = alpha - max(0, Promise(evidence).own_loss)
-    if Promise(recent).loss(recent.exits[:-1], thresholds)[0] <= left:
+    if not Promise(recent).is_broken(recent.exits[:-1], thresholds, left):
         return thresholds
     return list(map(max, thresholds, RULES[rule].thresholds(recent, left)))
 
@@ -74,12 +74,13 @@ def explain_shortage(evidence: Evidence, exits: int, alpha: float) -> None:
         return
     count = len(evidence.labels)
     worth = "" if round(have) == count else f", worth {have:.0f} given duplicates and rare classes"
+    looser = math.ceil(1000 * exits / (have + 1) - 1e-6) / 1000
     log.warning(
         "Too few images for an early exit: %d exits at alpha %g need %d, and there are %d%s. "
-        "Add about %d more like them (--unlabelled ones count), or use --alpha %g.",
+        "Add about %d more distinct images (--unlabelled ones count)%s.",
         *(exits, alpha, need, count, worth),
-        math.ceil(count * (need / have - 1) - 1e-6),
-        math.ceil(1000 * exits / (have + 1) - 1e-6) / 1000,
+        math.ceil(len(set(evidence.groups)) * (need / have - 1) - 1e-6),
+        f", or use --alpha {looser:g}" if looser < 1 else "",
     )
 
 

@@ -57,6 +57,7 @@ def write_model(folder: Path, job: Job, choice: Choice) -> tuple[StageInfo, ...]
         threads=device.threads,
         batch_size=device.batch_size,
         seed=options.seed,
+        keeps_head=options.keep_head,
         offramp_version=version("offramp"),
     )
     shared = partial(

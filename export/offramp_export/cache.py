@@ -85,40 +85,48 @@ def writing(path: Path) -> Iterator[Path]:
 
 
 class FeatureTable:
-    """One exit's features, by image hash. Rows are float16 fractions of their largest value."""
+    """One exit's features, by image hash.
+
+    A shard holds each row's difference from their mean in float16, and then that mean in float32.
+    What sets images apart thus keeps its precision, however alike they are.
+    """
 
     def __init__(self, folder: Path) -> None:
         self._folder = folder
 
     def known(self) -> set[bytes]:
-        return {image for shard in self._shards() for image in shard["hash"].tolist()}
+        return {image for shard, _ in self._shards() for image in shard["hash"].tolist()}
 
     def add(self, hashes: Sequence[bytes], features: NDArray[np.float32]) -> None:
-        fields = [("hash", HASH), ("scale", np.float32), ("row", np.float16, features.shape[1:])]
-        shard = np.empty(len(hashes), fields)
+        mean = features.mean(axis=0, dtype=np.float32)
+        fields = [("hash", HASH), ("scale", np.float32), ("row", np.float16, mean.shape)]
+        shard, differences = np.empty(len(hashes), fields), features - mean
         shard["hash"] = hashes
-        shard["scale"] = np.abs(features).max(axis=1).clip(np.finfo(np.float32).tiny)
-        shard["row"] = features / shard["scale"][:, np.newaxis]
+        shard["scale"] = np.abs(differences).max(axis=1).clip(np.finfo(np.float32).tiny)
+        shard["row"] = differences / shard["scale"][:, np.newaxis]
         path = self._folder / f"{uuid.uuid4().hex}.npy"
         with writing(path) as scratch, scratch.open("wb") as file:
             np.save(file, shard)
+            file.write(mean.tobytes())
 
     def read(self, hashes: Sequence[bytes]) -> NDArray[np.float32]:
         rows = {image: row for row, image in enumerate(hashes)}
         features, found = None, np.zeros(len(hashes), bool)
-        for shard in self._shards():
+        for shard, mean in self._shards():
             if features is None:
-                features = np.empty((len(hashes), shard["row"].shape[1]), np.float32)
+                features = np.empty((len(hashes), len(mean)), np.float32)
             targets = np.array([rows.get(image, -1) for image in shard["hash"].tolist()])
             wanted, targets = shard[targets >= 0], targets[targets >= 0]
-            features[targets] = wanted["row"] * wanted["scale"][:, np.newaxis]
+            features[targets] = wanted["row"] * wanted["scale"][:, np.newaxis] + mean
             found[targets] = True
         assert features is not None and found.all(), "features are extracted before they are read"
         return features
 
-    def _shards(self) -> Iterator[NDArray[Any]]:
+    def _shards(self) -> Iterator[tuple[NDArray[Any], NDArray[np.float32]]]:
         for path in self._folder.glob("*.npy"):
             try:
-                yield np.load(path, mmap_mode="r")
+                shard = np.load(path, mmap_mode="r")
+                mean = np.fromfile(path, np.float32, offset=shard.offset + shard.nbytes)
+                yield shard, mean.reshape(shard["row"].shape[1:])
             except (ValueError, EOFError):  # cut short by a power failure: compute it again
                 path.unlink()

@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from offramp.errors import DataError
 from offramp.progress import track
 from offramp_calibrate.duplicates import find_groups, likely_classes
 from offramp_calibrate.evaluation import macro_accuracy
@@ -40,6 +41,8 @@ class Panel:
         self.classes = likely_classes(labels, features)
         named = [picture.groups for picture in pictures]
         groups = find_groups(self.classes, outlines_of(pictures), named, features)
+        if not job.classifier:
+            _check_testable(labels, groups)
         self.trainer = Trainer(
             labels, groups, len(job.classes), not options.keep_head, options.seed
         )
@@ -68,6 +71,16 @@ class Panel:
         answers = scores[: len(labels)].argmax(axis=1)
         accuracy = (np.mean(answers == labels) + macro_accuracy(labels, answers)) / 2
         return Scored(scores[self._counted], penalty, float(accuracy), misfit)
+
+
+def _check_testable(labels: Integers, groups: Integers) -> None:
+    """A class with one group is never in a head's training when that group is left out."""
+    classes = np.unique(labels[labels != UNKNOWN])
+    if sum(len(set(groups[labels == label])) > 1 for label in classes) < 2:
+        raise DataError(
+            "No exit can be tested: fewer than two classes have images from two sources. The rest "
+            "are near-duplicates or share a group. Add images of other objects or scenes."
+        )
 
 
 def screening_rows(labels: Integers, most: int, seed: int) -> list[int]:

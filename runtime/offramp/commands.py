@@ -2,6 +2,7 @@
 
 import csv
 import json
+import logging
 import sys
 from collections.abc import Callable
 from pathlib import Path
@@ -20,6 +21,8 @@ from offramp.options import device_options, json_option, model_argument
 from offramp.predictions import Prediction
 from offramp.progress import track
 from offramp.terminal import percent, print_model, print_table, printable
+
+log = logging.getLogger(__name__)
 
 _BENCH_IMAGES = 1000
 _PER_STAGE = (
@@ -147,6 +150,8 @@ def bench_command(
     images = [image for image in decoded if not isinstance(image, ImageError)]
     if not images:
         raise DataError(f"There are no readable images in {data}.")
+    if len(images) < len(spread):
+        log.warning("Skipped %d unreadable images.", len(spread) - len(images))
     result = benchmark(opened, images)
     if as_json:
         print(json.dumps(result))

@@ -44,6 +44,7 @@ class Origin(msgspec.Struct, frozen=True):
     batch_size: int
     seed: int
     offramp_version: str
+    keeps_head: bool = False  # whether the last exit is the user's own classifier
     backbone_milliseconds: float = 0  # an image, through the whole network in FP32
     model_milliseconds: float = 0  # and through the chain, as it was exported
 

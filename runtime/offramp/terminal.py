@@ -4,6 +4,7 @@ import re
 from collections.abc import Sequence
 from itertools import accumulate
 
+from offramp.cascade import stages_to_run
 from offramp.metadata import StageInfo
 
 # Control codes, direction overrides, and the stand-ins for a file name's undecodable bytes.
@@ -29,6 +30,9 @@ def percent(share: float | None) -> str:
 
 def print_model(stages: Sequence[StageInfo], with_speed: bool = True) -> None:
     first, origin = stages[0], stages[0].origin
+    run = {index + 1 for index, *_ in stages_to_run(stages)}
+    costs = accumulate(stage.milliseconds * (stage.stage in run) for stage in stages)
+    measure = "Agreement with your classifier" if origin.keeps_head else "Held-out accuracy"
     rows = [
         [
             str(stage.stage),
@@ -39,11 +43,11 @@ def print_model(stages: Sequence[StageInfo], with_speed: bool = True) -> None:
             percent(stage.accuracy),
             f"{cost:.2f}",
         ]
-        for stage, cost in zip(stages, accumulate(s.milliseconds for s in stages), strict=True)
+        for stage, cost in zip(stages, costs, strict=True)
     ]
     print_table(["", "exit", "precision", "threshold", "share", "accuracy", "ms to here"], rows)
     print(
-        f"Held-out accuracy: {first.estimated_accuracy:.2%}, out of fold.\n"
+        f"{measure}: {first.estimated_accuracy:.2%}, out of fold.\n"
         f"Estimated loss: {100 * first.estimated_loss:.2f} points against "
         f"{printable(origin.reference)}; alpha {first.alpha:g}, rule {printable(first.rule)}."
     )

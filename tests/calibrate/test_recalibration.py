@@ -67,14 +67,18 @@ def test_the_record_holds_no_path_and_no_pickle(model_folder, train):
         assert b".bmp" not in content
 
 
-@pytest.mark.parametrize("damage", ["missing", "cut short", "stale"])
+@pytest.mark.parametrize("damage", ["missing", "cut short", "scrambled", "stale"])
 def test_a_bad_record_stops_calibration_but_not_prediction(model_copy, model_folder, damage):
     path = model_copy / "calibration.npz"
     calibrate(model_copy)
     path.unlink()
     if damage != "missing":
         content = (model_folder / path.name).read_bytes()
-        path.write_bytes(content if damage == "stale" else content[:500])
+        damaged = {
+            "cut short": content[:500],
+            "scrambled": content[:70] + bytes(40) + content[110:],
+        }
+        path.write_bytes(damaged.get(damage, content))
     with pytest.raises(ModelError, match=r"calibration\.npz"):
         calibrate(model_copy)
     assert offramp.load(model_copy).classes == tiny.CLASSES
@@ -149,6 +153,13 @@ def test_a_swap_in_two_steps_works_and_is_mended_if_cut_off(model_copy, monkeypa
     model_copy.rename(model_copy.with_name(".model.offramp-old"))
     assert calibrate(model_copy)[0].alpha == 0.2
     assert list(model_copy.parent.iterdir()) == [model_copy]
+
+
+def test_the_folder_that_the_shell_is_in_is_not_swapped_away(model_copy, cli, monkeypatch):
+    monkeypatch.chdir(model_copy)
+    status, _, messages = cli("calibrate", ".")
+    assert status == 2
+    assert "from outside" in messages
 
 
 def test_the_users_files_in_the_folder_stay(model_copy):

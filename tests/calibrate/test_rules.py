@@ -143,6 +143,14 @@ def test_old_images_do_not_outvote_a_change_in_new_ones():
     assert harmed(new, find_thresholds(both, "harms", 0.01))[1].mean() <= 0.01
 
 
+@pytest.mark.parametrize("count", [30, 100])
+def test_a_few_more_ordinary_images_close_no_exit(count):
+    for seed in range(40):
+        both = simulate(np.arange(3000 + count) % 4, [4, 7], seed)
+        both = replace(both, reference=np.where(both.groups < 3000, both.reference, UNKNOWN))
+        assert find_thresholds(both, "harms", 0.01)[0] < math.inf
+
+
 @pytest.mark.parametrize("classes", [2, 40])
 def test_temperature_recovers_true_probabilities(classes):
     random = np.random.default_rng(0)

@@ -1,5 +1,8 @@
+import errno
 import os
 import shutil
+import subprocess
+import sys
 
 import numpy as np
 import onnx
@@ -274,6 +277,53 @@ def test_one_image_under_two_labels_is_named(run, few, tmp_path):
     Image.open(next(data.glob("vertical/*"))).save(data / "diagonal" / "twin.png")
     with pytest.raises(DataError, match=r"twin\.png.*two labels"):
         run(data)
+
+
+def test_nearly_identical_images_from_a_fixed_camera(run, tmp_path):
+    random = np.random.default_rng(0)
+    scene = random.integers(60, 200, (96, 96, 3))
+    for number in range(60):
+        frame = scene + random.integers(-1, 2, scene.shape)
+        frame[40:43, 40:43] *= number % 2
+        (tmp_path / "data" / str(number % 2)).mkdir(parents=True, exist_ok=True)
+        Image.fromarray(frame.astype(np.uint8)).save(
+            tmp_path / "data" / str(number % 2) / f"{number}.png"
+        )
+    model = run(tmp_path / "data", method="paper", exits="stem,last")
+    assert accuracy(model, sorted(tmp_path.glob("data/*/*"))) == 1
+
+
+def test_one_video_a_class_cannot_be_tested(run, few, tmp_path):
+    rows = [f"{path},{path.parent.name},{path.parent.name}" for path in few.glob("*/*")]
+    (tmp_path / "list.csv").write_text("\n".join(["path,label,group", *rows]))
+    with pytest.raises(DataError, match="two sources"):
+        run(tmp_path / "list.csv")
+
+
+def test_a_full_disk_leaves_the_earlier_model_and_the_next_run_works(
+    run, few, tmp_path, monkeypatch
+):
+    def full(*_):
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    first = run(few, exits="stem").stages
+    with monkeypatch.context() as patch, pytest.raises(OSError, match="No space"):
+        patch.setattr(Record, "save", full)
+        run(few, exits="last")
+    assert offramp.load(tmp_path / "out").stages == first
+    assert run(few, exits="last").stages[0].exit == "block3@96"
+
+
+def test_killed_while_writing_it_leaves_the_earlier_model(run, backbone_file, few, tmp_path):
+    program = (
+        "import os, sys, offramp_export as e; e.assembly.write_stage = lambda *_: os._exit(9);"
+        "e.export(*sys.argv[1:], exits='last', preprocess='inception')"
+    )
+    first = run(few, exits="stem").stages
+    killed = subprocess.run([sys.executable, "-c", program, backbone_file, few, tmp_path / "out"])
+    assert (killed.returncode, offramp.load(tmp_path / "out").stages) == (9, first)
+    assert run(few, exits="last").stages[0].exit == "block3@96"
+    assert [path.name for path in tmp_path.iterdir()] == ["out"]
 
 
 def test_rows_of_one_group_are_left_out_together(run, few, tmp_path):
