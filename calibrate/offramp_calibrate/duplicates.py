@@ -39,7 +39,9 @@ def find_groups(
         found = [*_closer_than(signs, _SAME_FRAME * usual)]
         if features is not None:
             found += _closer_than(features[rows], _SAME_SCENE * _expected_nearest(features[rows]))
-        pairs += [(rows[a], rows[b]) for a, b in found]
+        # Named groups are trusted: they are large, so a few chance likenesses would fuse them all.
+        found = [(rows[a], rows[b]) for a, b in found]
+        pairs += [(a, b) for a, b in found if not (named_groups[a] and named_groups[b])]
     first, second = np.array(pairs, np.int64).reshape(-1, 2).T
     links = coo_array((np.ones(len(first), bool), (first, second)), (len(classes),) * 2)
     return np.asarray(connected_components(links, directed=False)[1])

@@ -31,6 +31,12 @@ def test_named_groups_are_joined():
     assert groups_of(np.eye(6), named).tolist() == [0, 0, 0, 1, 2, 1]
 
 
+def test_chance_likenesses_do_not_fuse_named_groups():
+    named = [frozenset([b"%d" % (row // 100)]) for row in range(400)]
+    groups = groups_of(RANDOM.normal(size=(400, 4)) @ RANDOM.normal(size=(4, 60)), named)
+    assert groups.tolist() == (np.arange(400) // 100).tolist()
+
+
 def test_frames_of_long_videos_are_found_from_their_pixels():
     outlines = []
     for _ in range(3):

@@ -65,7 +65,9 @@ def serve_command(
     name = name or Path(os.path.normpath(opened.folder)).name
     app = create_app(opened, name, Limits(max_body_mb * 2**20, max_queue, max_megapixels * 10**6))
     server = uvicorn.Server(
-        uvicorn.Config(app, lifespan="on", ws="none", log_level="warning", access_log=False)
+        uvicorn.Config(
+            app, lifespan="on", ws="none", log_config=None, log_level="warning", access_log=False
+        )
     )
     with _listen(host, port) as listener:
         # Having drained, uvicorn raises the signal again, and the default handler would kill us.
