@@ -5,19 +5,17 @@ from dataclasses import replace
 
 import numpy as np
 
-from offramp_calibrate.evidence import Integers, Outcomes, route
-from offramp_calibrate.rules import RULES
+from offramp_calibrate.evidence import Integers, route
 from offramp_calibrate.samples import Picture
 from offramp_calibrate.settings import find_thresholds
-from offramp_export.jobs import Choice, Job, exit_scores, fit_heads
+from offramp_export.jobs import Choice, Job, exit_outcomes, exit_scores, fit_heads
 
 
 def plan_answers(job: Job, choice: Choice, pictures: Sequence[Picture]) -> Integers:
     """What the exported stages would answer: every export checks them against these scores."""
-    rule = job.options.parts.rule
     scores = exit_scores(job, choice, fit_heads(job, choice, choice.exits), pictures)
-    outcomes = [Outcomes.of(each, RULES[rule].confidence) for each in scores]
-    return route(outcomes, find_thresholds(choice.evidence, rule, job.options.alpha))[1]
+    thresholds = find_thresholds(choice.evidence, job.options.parts.rule, job.options.alpha)
+    return route(exit_outcomes(job, choice, scores, pictures), thresholds)[1]
 
 
 def reference_answers(job: Job, choice: Choice, pictures: Sequence[Picture]) -> Integers:

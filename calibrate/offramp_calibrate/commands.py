@@ -71,6 +71,12 @@ def _print_evaluation(evaluation: Evaluation) -> None:
     ]
     print_table(["", "exit", "share", "accuracy", "calibration error"], rows)
     print(
-        "Accuracy {accuracy:.2%}, macro accuracy {macro_accuracy:.2%}, calibration error "
-        "{calibration_error:.1%}, on {images} images.".format(**summary)
+        f"Accuracy {summary['accuracy']:.2%}, macro accuracy {summary['macro_accuracy']:.2%}, "
+        f"calibration error {percent(summary['calibration_error'])}, on {summary['images']} images."
     )
+    if evaluation.model.stages[0].rejects:
+        print("Rejected, and counted as wrong: {rejected:.2%}.".format(**summary))
+    if evaluation.strangers:
+        print(
+            "Of {strangers} of other classes, rejected: {strangers_rejected:.2%}.".format(**summary)
+        )

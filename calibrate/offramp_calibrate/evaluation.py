@@ -3,6 +3,7 @@
 import logging
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from itertools import compress
 from typing import Any
 
 import numpy as np
@@ -14,9 +15,8 @@ from offramp.errors import DataError, ImageError, ModelError
 from offramp.folder import CALIBRATION
 from offramp.model import Model
 from offramp.progress import track
-from offramp_calibrate.evidence import Floats, Integers, Outcomes, shares
+from offramp_calibrate.evidence import UNKNOWN, Floats, Integers, Outcomes, shares
 from offramp_calibrate.record import Record
-from offramp_calibrate.rules import RULES
 from offramp_calibrate.samples import Picture, class_numbers, hash_of, outline_of, pixels_of
 
 log = logging.getLogger(__name__)
@@ -26,38 +26,49 @@ _BINS = 10
 
 @dataclass(frozen=True)
 class Evaluation:
-    """Parallel arrays over the images that could be read."""
+    """Parallel arrays over the images of the model's classes that could be read."""
 
     model: Model
     pictures: list[Picture]
     labels: Integers
-    answers: Integers
+    answers: Integers  # UNKNOWN where it was rejected
     leaves: Integers  # the exit, from 0
     probabilities: Floats
     unreadable: int
     seen_in_training: int
+    strangers: Sequence[bool] = ()  # for each image of another class, whether it was rejected
 
     def summary(self) -> dict[str, Any]:
-        right = self.answers == self.labels
-        at_exit = [self.leaves == index for index in range(len(self.model.stages))]
+        right, answered = self.answers == self.labels, self.answers != UNKNOWN
+        at_exit = [answered & (self.leaves == index) for index in range(len(self.model.stages))]
+
+        def error(rows: NDArray[np.bool_]) -> float | None:
+            return calibration_error(self.probabilities[rows], right[rows]) if rows.any() else None
+
         return {
             "images": len(right),
             "accuracy": float(right.mean()),
             "macro_accuracy": macro_accuracy(self.labels, self.answers),
             "exit_shares": shares(self.leaves, len(at_exit)).tolist(),
             "exit_accuracies": [float(right[at].mean()) if at.any() else None for at in at_exit],
-            "calibration_error": calibration_error(self.probabilities, right),
-            "exit_calibration_errors": [
-                calibration_error(self.probabilities[at], right[at]) if at.any() else None
-                for at in at_exit
-            ],
+            "calibration_error": error(answered),
+            "exit_calibration_errors": [error(at) for at in at_exit],
+            "rejected": float(np.mean(~answered)),
+            "strangers": len(self.strangers),
+            "strangers_rejected": float(np.mean(self.strangers)) if self.strangers else None,
             "unreadable": self.unreadable,
             "seen_in_training": self.seen_in_training,
         }
 
 
 def evaluate(model: Model, dataset: Dataset) -> Evaluation:
-    labels = class_numbers(dataset.labels, model.classes)
+    """A model that rejects may also be given images of classes that it does not know."""
+    others = set(dataset.labels) - set(model.classes) if model.stages[0].rejects else set()
+    labels = class_numbers([None if x in others else x for x in dataset.labels], model.classes)
+    if (labels == UNKNOWN).all():
+        raise DataError(
+            "The model knows none of these labels. `offramp inspect` lists its classes."
+        )
     fitted, rows, pictures = _fitted_hashes(model), [], []
 
     def readable() -> Iterator[NDArray[np.uint8]]:
@@ -72,28 +83,30 @@ def evaluate(model: Model, dataset: Dataset) -> Evaluation:
                 yield pixels
 
     predictions = list(model.predict_many(readable()))
-    if not predictions:
+    known = labels[rows] != UNKNOWN
+    if not known.any():
         raise DataError("None of the images could be read.")
     if seen := sum(picture.hash in fitted for picture in pictures):
         log.warning("The heads were fitted on %d of these images, which flatters them.", seen)
+    answers = class_numbers([prediction.label for prediction in predictions], model.classes)
     return Evaluation(
         model,
-        pictures,
-        labels[rows],
-        class_numbers([prediction.label for prediction in predictions], model.classes),
-        np.array([prediction.exit for prediction in predictions]) - 1,
-        np.array([prediction.probability for prediction in predictions]),
+        list(compress(pictures, known)),
+        labels[rows][known],
+        answers[known],
+        np.array([prediction.exit for prediction in predictions])[known] - 1,
+        np.array([prediction.probability or 0 for prediction in predictions])[known],
         unreadable=len(labels) - len(rows),
         seen_in_training=seen,
+        strangers=(answers[~known] == UNKNOWN).tolist(),
     )
 
 
 def score_every_exit(model: Model, pictures: Sequence[Picture]) -> list[Outcomes]:
     """What each exit makes of every picture, with none leaving early."""
-    confidence = RULES[model.stages[0].rule].confidence
     pixels = track(pixels_of(pictures, model.recipe, model.device), "Scoring", len(pictures))
     by_batch = [
-        [Outcomes.of(output.scores, confidence) for output in model.every_stage(batch)]
+        [Outcomes.of(output.scores, output.confidence) for output in model.every_stage(batch)]
         for batch in batched(pixels, model.device.batch_size)
     ]
     return [Outcomes.join(parts) for parts in zip(*by_batch, strict=True)]

@@ -8,17 +8,27 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from offramp.predictions import softmax
+
 Floats = NDArray[np.floating]
 Integers = NDArray[np.integer]
 
-UNKNOWN = -1  # a label that nobody gave, or an answer that the reference was not asked for
+UNKNOWN = -1  # a label that nobody gave, or an answer that was refused or not asked for
 _KEPT_SCORES = 5
 
-CONFIDENCES: dict[str, Callable[[Floats], Floats]] = {
-    "margin": lambda ranked: ranked[:, 0] - ranked[:, 1],
-    "top": lambda ranked: ranked[:, 0],
+
+def _negative_entropy(scores: Floats) -> Floats:
+    posteriors = softmax(scores, 1)
+    return np.asarray(np.sum(posteriors * np.log(posteriors.clip(1e-30)), axis=1))
+
+
+CONFIDENCES: dict[str, Callable[[Floats, Floats], Floats]] = {
+    "margin": lambda scores, ranked: ranked[:, 0] - ranked[:, 1],
+    "top": lambda scores, ranked: ranked[:, 0].copy(),
+    "posterior": lambda scores, ranked: softmax(scores, 1).max(axis=1),
+    "entropy": lambda scores, ranked: _negative_entropy(scores),
 }
-"""Confidence measures, of each image's best scores in falling order."""
+"""Confidence measures, of each image's scores and of its best few in falling order."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -31,8 +41,8 @@ class Outcomes:
     confidence: Floats
 
     @classmethod
-    def of(cls, scores: Floats, confidence: str, kept: int | None = None) -> "Outcomes":
-        """Ties go to the first class, as in the runtime."""
+    def of(cls, scores: Floats, confidence: str | Floats, kept: int | None = None) -> "Outcomes":
+        """`confidence` is a measure's name, or its values. Ties go to the first class."""
         rows, rest, classes, best = np.arange(len(scores)), scores.astype(np.float32), [], []
         for _ in range(min(kept or _KEPT_SCORES, scores.shape[1])):  # far quicker than a sort
             classes.append(rest.argmax(axis=1))
@@ -41,7 +51,9 @@ class Outcomes:
         ranked, remaining = np.column_stack(best), scores.shape[1] - len(best)
         others = (np.einsum("ij->i", scores) - sum(best)) / max(1, remaining)
         order = np.column_stack(classes).astype(np.int32)
-        return cls(order, ranked, others, CONFIDENCES[confidence](ranked).copy())
+        if isinstance(confidence, str):
+            confidence = CONFIDENCES[confidence](scores, ranked)
+        return cls(order, ranked, others, confidence)
 
     @cached_property
     def answers(self) -> Integers:
@@ -82,8 +94,10 @@ class Evidence:
 
 
 def route(exits: Sequence[Outcomes], thresholds: Sequence[float]) -> tuple[Integers, Integers]:
-    """Where each image leaves, from 0, and its answer. There is no threshold for the last exit."""
+    """Where each image leaves, from 0, and its answer. With a threshold, the last exit rejects."""
     answers = exits[-1].answers
+    if len(thresholds) == len(exits):
+        answers = np.where(exits[-1].confidence > thresholds[-1], answers, UNKNOWN)
     leaves = np.full(len(answers), len(exits) - 1)
     for index in reversed(range(len(exits) - 1)):
         passes = exits[index].confidence > thresholds[index]

@@ -2,63 +2,61 @@
 
 import math
 import warnings
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
 from scipy.optimize import minimize_scalar
 from sklearn.exceptions import ConvergenceWarning
-from sklearn.linear_model import RidgeClassifier
-from sklearn.svm import LinearSVC
+from sklearn.utils.validation import has_fit_parameter
 
+from offramp_calibrate.classifiers import HEADS, LS_SVM, Settings
 from offramp_calibrate.evidence import UNKNOWN, Floats, Integers
 from offramp_calibrate.least_squares import leave_group_out
 
-LS_SVM = "ls-svm"
 PENALTIES = (0.1, 0.3, 1.0, 4.0)
 SCREENING_PENALTY = 0.3
 SKLEARN_PENALTY = 0.5  # what scikit-learn's default C = 1 amounts to
+SCALINGS = ("standard-l2", "standard", "l2", "none")
 ABSENT_SCORE = -2.0  # of a class with no training image; targets are ±1
 _FOLDS = 5
 _SCALE_FLOOR = 0.05  # of the mean deviation, so that a nearly dead channel is not blown up
 
-HEADS: dict[str, Callable[[float, int], Any]] = {
-    LS_SVM: lambda penalty, seed: RidgeClassifier(penalty, solver="cholesky"),
-    # ½|w|² + C × loss has the same minimum as loss + |w|² / 2C.
-    "linear-svm": lambda penalty, seed: LinearSVC(C=0.5 / penalty, random_state=seed),
-}
-
 
 class Scaling(NamedTuple):
-    """Standardise, then L2-normalise."""
+    """Standardise, then L2-normalise. A name in SCALINGS says which of the two are done."""
 
     mean: Floats
     factor: Floats
+    normalises: bool = True
 
     @classmethod
-    def of(cls, features: Floats) -> "Scaling":
+    def of(cls, features: Floats, name: str = SCALINGS[0]) -> "Scaling":
+        if "standard" not in name:
+            return cls(np.zeros_like(features[0]), np.ones_like(features[0]), "l2" in name)
         deviation = features.std(axis=0)
         floor = _SCALE_FLOOR * deviation.mean() or 1
-        return cls(features.mean(axis=0), 1 / np.hypot(deviation, floor))
+        return cls(features.mean(axis=0), 1 / np.hypot(deviation, floor), "l2" in name)
 
     def apply(self, features: Floats) -> Floats:
         scaled = features - self.mean
         scaled *= self.factor
-        scaled /= np.sqrt(np.einsum("ij,ij->i", scaled, scaled)).clip(1e-6)[:, np.newaxis]
+        if self.normalises:
+            scaled /= np.sqrt(np.einsum("ij,ij->i", scaled, scaled)).clip(1e-6)[:, np.newaxis]
         return scaled
 
 
 @dataclass(frozen=True)
 class Head:
+    kind: str  # a key of HEADS
     scaling: Scaling
     classifier: Any  # fitted, on the classes that have images
     class_count: int
 
     def scores(self, features: Floats) -> Floats:
         """Images × classes, even for two classes."""
-        decision = self.classifier.decision_function(self.scaling.apply(features))
-        present = np.column_stack([-decision, decision]) if decision.ndim == 1 else decision
+        present = HEADS[self.kind].scores(self.classifier, self.scaling.apply(features))
         return _widen(present, self.classifier.classes_, self.class_count)
 
 
@@ -71,15 +69,19 @@ class Trainer:
     class_count: int
     balanced: bool = True  # whether every class weighs the same, however few its images
     seed: int = 0
+    scaling: str = SCALINGS[0]
 
     def fit(self, features: Floats, head: str, penalty: float, rows: Any = None) -> Head:
         rows = self._labelled if rows is None else rows
-        scaling, classifier = Scaling.of(features[rows]), HEADS[head](penalty, self.seed)
+        scaling, labels = Scaling.of(features[rows], self.scaling), self.labels[rows]
+        class_size = int(np.median(np.unique(labels, return_counts=True)[1]))
+        classifier = HEADS[head].make(Settings(penalty, self.seed, class_size))
+        weights = [self._weights(rows)] if has_fit_parameter(classifier, "sample_weight") else []
         with warnings.catch_warnings():
             warnings.simplefilter("ignore", ConvergenceWarning)  # the held-out scores will tell
             warnings.filterwarnings("ignore", "The number of unique classes")
-            classifier.fit(scaling.apply(features[rows]), self.labels[rows], self._weights(rows))
-        return Head(scaling, classifier, self.class_count)
+            classifier.fit(scaling.apply(features[rows]), labels, *weights)
+        return Head(head, scaling, classifier, self.class_count)
 
     def out_of_fold(
         self, features: Floats, head: str, penalties: Sequence[float]
@@ -96,10 +98,11 @@ class Trainer:
                 scores = np.vstack([scores, self.fit(features, head, penalty).scores(unlabelled)])
             yield scores
 
-    def misfit(self, scores: Floats) -> float:
+    def misfit(self, scores: Floats, rows: Any = None) -> float:
         """Log loss at the best temperature: it ranks heads as accuracy does, with less noise."""
-        labels, weights = self.labels[self._labelled], self._weights(self._labelled)
-        gaps = scores[self._labelled] - scores[np.arange(len(labels)), labels, np.newaxis]
+        rows = self._labelled if rows is None else rows
+        scores, labels, weights = scores[rows], self.labels[rows], self._weights(rows)
+        gaps = scores - scores[np.arange(len(labels)), labels, np.newaxis]
         highest = gaps.max(axis=1, keepdims=True)
 
         def loss(log_sharpness: float) -> float:
@@ -130,7 +133,8 @@ class Trainer:
         labels, groups = self.labels[self._labelled], self.groups[self._labelled]
         present = np.unique(labels)
         targets = np.where(labels[:, np.newaxis] == present, 1, -1).astype(np.float32)
-        scaled, weights = Scaling.of(features).apply(features), self._weights(self._labelled)
+        scaled = Scaling.of(features, self.scaling).apply(features)
+        weights = self._weights(self._labelled)
         for scores in leave_group_out(scaled, targets, weights, groups, penalties):
             yield _widen(scores, present, self.class_count)
 

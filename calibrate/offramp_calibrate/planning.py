@@ -11,7 +11,7 @@ import numpy as np
 
 from offramp_calibrate.evidence import Evidence, Floats, Outcomes, route, shares
 from offramp_calibrate.promise import Promise
-from offramp_calibrate.rules import RULES
+from offramp_calibrate.rules import rule_named
 
 MOST_EXITS = 6
 BLEND = 0.5  # the weight of the previous exit's scores in those of an exit that blends
@@ -57,10 +57,16 @@ def stage_costs(exits: Exits) -> list[float]:
 
 
 class Planner:
-    def __init__(self, evidence: Evidence, reference: Candidate, rule: str, alpha: float) -> None:
-        """The exits of `evidence` are ignored; its reference is `reference`."""
-        self._evidence, self._reference = evidence, reference
-        self._rule, self._alpha = RULES[rule], alpha
+    def __init__(
+        self, evidence: Evidence, reference: Candidate, rule: str, alpha: float, vets: bool = True
+    ) -> None:
+        """The exits of `evidence` are ignored; its reference is `reference`.
+
+        A rule with no promise would make the least accurate plan the fastest. If the planner
+        `vets`, it drops those that lose more than alpha.
+        """
+        self._evidence, self._reference, self._vets = evidence, reference, vets
+        self._rule, self._alpha = rule_named(rule), alpha
         self._scores: Callable[[Exits], Floats] = lru_cache(16)(self._blended_scores)
         self._outcomes = lru_cache(512)(self._outcomes_of)
         self._priced: dict[tuple[Exits, bool], Plan] = {}
@@ -105,9 +111,14 @@ class Planner:
         if self._reference.is_classifier and plan.exits[-1] is not self._reference:
             return math.inf  # only it knows the classes that the images never showed
         evidence = self.evidence(plan, kept_scores=2)
-        if Promise(evidence).loss([], [])[1] > self._alpha:
+        promise, early = Promise(evidence), evidence.exits[:-1]
+        if promise.loss([], [])[1] > self._alpha:
             return math.inf
-        leaves, _ = route(evidence.exits, self._rule.thresholds(evidence, self._alpha))
+        thresholds = self._rule.thresholds(evidence, self._alpha)
+        must_vet = self._vets and not self._rule.promises
+        if must_vet and promise.loss(early, thresholds)[1] > self._alpha:
+            return math.inf
+        leaves, _ = route(evidence.exits, thresholds)
         return float(shares(leaves, len(plan.exits)) @ np.cumsum(stage_costs(plan.exits)))
 
     def _blended_scores(self, exits: Exits) -> Floats:

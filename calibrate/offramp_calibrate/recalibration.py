@@ -22,7 +22,7 @@ from offramp_calibrate.evidence import UNKNOWN, Evidence, Outcomes
 from offramp_calibrate.promise import Promise
 from offramp_calibrate.publishing import check_target, publishing
 from offramp_calibrate.record import Record
-from offramp_calibrate.rules import RULES
+from offramp_calibrate.rules import rule_named
 from offramp_calibrate.samples import (
     Picture,
     class_numbers,
@@ -58,7 +58,7 @@ def calibrate(
                 labelled = replace(labelled, labels=[opened.classes[0]] * len(labelled.labels))
             pictures = read_pictures(labelled, unlabelled, opened.recipe, opened.device)
             record = _with_pictures(record, opened, pictures)
-        if RULES[stages[0].rule].promises:
+        if rule_named(stages[0].rule).promises:
             _check_reach(record.evidence, stages, alpha)
         elif unlabelled is not None:
             log.warning(
@@ -90,7 +90,7 @@ def _check_reach(evidence: Evidence, stages: Sequence[StageInfo], alpha: float) 
     else:
         explain_shortage(evidence, len(stages), alpha)
     rule = stages[0].rule
-    if find_thresholds(evidence, rule, alpha) != RULES[rule].thresholds(evidence, alpha):
+    if find_thresholds(evidence, rule, alpha) != rule_named(rule).thresholds(evidence, alpha):
         log.warning(
             "The images added since the export differ from the earlier ones: they lose more than "
             "alpha. The thresholds are now set on them; an export with them would be faster."

@@ -10,14 +10,17 @@ from msgspec.structs import replace
 
 from offramp.errors import UsageError
 from offramp.metadata import StageInfo
+from offramp_calibrate.classifiers import HEADS
 from offramp_calibrate.evidence import UNKNOWN, Evidence, Integers, route, shares
+from offramp_calibrate.familiarity import refusal_threshold
 from offramp_calibrate.probabilities import fit_temperature, top_probability
 from offramp_calibrate.promise import Promise, images_needed
-from offramp_calibrate.rules import RULES
+from offramp_calibrate.rules import rule_named
 
 log = logging.getLogger(__name__)
 
 _FEWEST_FOR_TEMPERATURE = 30
+_ROUNDING = 1e-5  # more than float32 moves a sum of vote shares, and less than any vote
 
 
 def check_alpha(alpha: float) -> None:
@@ -30,27 +33,48 @@ def find_thresholds(evidence: Evidence, rule: str, alpha: float) -> list[float]:
 
     Otherwise the older images would outvote a change in the data.
     """
-    thresholds = RULES[rule].thresholds(evidence, alpha)
+    thresholds = rule_named(rule).thresholds(evidence, alpha)
     collected = evidence.reference == UNKNOWN
-    if not RULES[rule].promises or not collected.any():
+    if not rule_named(rule).promises or not collected.any():
         return thresholds
     recent = evidence.against_last_exit(collected)
     left = alpha - max(0, Promise(evidence).own_loss)
     if not Promise(recent).is_broken(recent.exits[:-1], thresholds, left):
         return thresholds
-    return list(map(max, thresholds, RULES[rule].thresholds(recent, left)))
+    return list(map(max, thresholds, rule_named(rule).thresholds(recent, left)))
+
+
+def model_thresholds(evidence: Evidence, stage: StageInfo, alpha: float) -> list[float]:
+    """Those of the early exits of a model with that stage and, if it rejects, of the last."""
+    thresholds = find_thresholds(evidence, stage.rule, alpha)
+    if stage.reject_share is not None:
+        known = evidence.exits[-1].confidence[evidence.labels != UNKNOWN]
+        thresholds.append(refusal_threshold(known, stage.reject_share))
+    elif stage.rejects:
+        thresholds.append(rule_named(stage.rule).find(evidence, alpha)[-1])
+    # Many images have the very count of votes that set a threshold, and none may pass by rounding.
+    is_share_of_votes = 0 < HEADS[stage.origin.head].vote < 1
+    return [threshold + _ROUNDING * is_share_of_votes for threshold in thresholds]
+
+
+def with_thresholds(stages: Sequence[StageInfo], thresholds: Sequence[float]) -> list[StageInfo]:
+    return [
+        replace(stage, threshold=threshold if math.isfinite(threshold) else None)
+        for stage, threshold in zip(stages, [*thresholds, math.inf], strict=False)
+    ]
 
 
 def calibrated(
     stages: Sequence[StageInfo], evidence: Evidence, alpha: float
 ) -> tuple[StageInfo, ...]:
     """The stages with new thresholds and temperatures, under a new id."""
-    thresholds = find_thresholds(evidence, stages[0].rule, alpha)
+    thresholds = model_thresholds(evidence, stages[0], alpha)
     leaves, answers = route(evidence.exits, thresholds)
-    loss, _ = Promise(evidence).loss(evidence.exits[:-1], thresholds)
+    loss, _ = Promise(evidence).loss(evidence.exits[:-1], thresholds[: len(stages) - 1])
     labelled, export_id, result = evidence.labels != UNKNOWN, uuid.uuid4().hex, []
-    for index, (stage, threshold) in enumerate(zip(stages, [*thresholds, math.inf], strict=True)):
-        right = (evidence.exits[index].answers == evidence.labels)[labelled & (leaves == index)]
+    answered_at = np.where(answers == UNKNOWN, UNKNOWN, leaves)
+    for index, stage in enumerate(with_thresholds(stages, thresholds)):
+        right = (answers == evidence.labels)[labelled & (answered_at == index)]
         result.append(
             replace(
                 stage,
@@ -58,8 +82,8 @@ def calibrated(
                 alpha=alpha,
                 estimated_accuracy=float(np.mean((answers == evidence.labels)[labelled])),
                 estimated_loss=loss,
-                threshold=None if threshold == math.inf else threshold,
-                temperature=_temperature(evidence, leaves, index, stage),
+                estimated_rejected=float(np.mean(answers[labelled] == UNKNOWN)),
+                temperature=_temperature(evidence, answered_at, index, stage),
                 share=float(shares(leaves, len(stages))[index]),
                 accuracy=float(right.mean()) if len(right) else None,
             )

@@ -1,8 +1,10 @@
 """From a chosen plan to a model folder."""
 
+import math
 from collections.abc import Sequence
 from functools import partial
 from importlib.metadata import version
+from itertools import starmap, zip_longest
 from pathlib import Path
 
 import numpy as np
@@ -11,19 +13,22 @@ from msgspec.structs import replace
 from offramp.executors import open_executor, run_every_stage
 from offramp.folder import WEIGHTS, sha256_of, stage_path
 from offramp.metadata import Origin, StageInfo, known_image
+from offramp.profiles import chain
 from offramp.stage_files import write_stage
 from offramp.timing import time_steps
+from offramp_calibrate.classifiers import HEADS
 from offramp_calibrate.evidence import UNKNOWN, Floats
+from offramp_calibrate.heads import Head
 from offramp_calibrate.record import Record
-from offramp_calibrate.rules import RULES
+from offramp_calibrate.rules import rule_named
 from offramp_calibrate.samples import Picture, group_names_of, outlines_of, pixels_of
 from offramp_calibrate.settings import calibrated
-from offramp_export.costs import chain
+from offramp_export.costs import blank_stages
 from offramp_export.exits import Exit
 from offramp_export.finishing import check_against_heads, rehearsal
 from offramp_export.head_graphs import head_graph
-from offramp_export.jobs import Choice, Job, exit_scores, fit_heads
-from offramp_export.stages import from_image, share_weights, stage_graphs
+from offramp_export.jobs import Choice, Job, exit_outcomes, exit_scores, fit_heads
+from offramp_export.stages import Ending, from_image, share_weights, stage_graphs
 
 _CHECKED_IMAGES = 32
 # Of the scores' usual spread. Other kernels round a few INT8 activations the other way, and the
@@ -36,14 +41,17 @@ def write_model(folder: Path, job: Job, choice: Choice) -> tuple[StageInfo, ...]
     options, parts, device = job.options, job.options.parts, job.device
     checked = job.pictures[:: 1 + len(job.pictures) // _CHECKED_IMAGES]
     fitted = fit_heads(job, choice, exits)
-    heads, expected = list(map(head_graph, fitted)), exit_scores(job, choice, fitted, checked)
-    graphs = stage_graphs(
-        extractor, exits, heads, choice.blends, len(classes), RULES[parts.rule].confidence
+    expected = exit_scores(job, choice, fitted, checked)
+    endings = starmap(
+        Ending, zip_longest(map(head_graph, fitted), choice.blends, choice.familiarity)
     )
-    share_weights(graphs, folder)
+    confidence = rule_named(parts.rule).confidence
+    graphs = share_weights(
+        stage_graphs(extractor, exits, list(endings), len(classes), confidence), folder
+    )
     paths = [stage_path(folder, number) for number in range(1, len(exits) + 1)]
     for path, graph in zip(paths, graphs, strict=True):
-        path.write_bytes(graph.SerializeToString())
+        path.write_bytes(graph)
 
     executor, restarts = open_executor(paths, device), from_image(exits)
     image = known_image(extractor.recipe.size)
@@ -58,6 +66,8 @@ def write_model(folder: Path, job: Job, choice: Choice) -> tuple[StageInfo, ...]
         batch_size=device.batch_size,
         seed=options.seed,
         keeps_head=options.keep_head,
+        fine_tuned=options.fine_tune,
+        profile=job.profile.summary if job.profile else None,
         offramp_version=version("offramp"),
     )
     shared = partial(
@@ -69,6 +79,8 @@ def write_model(folder: Path, job: Job, choice: Choice) -> tuple[StageInfo, ...]
         batchable=extractor.backbone.batchable,
         origin=origin,
         rule=parts.rule,
+        rejects=options.rejects,
+        reject_share=options.refused_share,
     )
     drafts = [
         shared(
@@ -78,7 +90,7 @@ def write_model(folder: Path, job: Job, choice: Choice) -> tuple[StageInfo, ...]
             from_image=restarts[index],
             blends=choice.blends[index],
             known_scores=tuple(known[index]),
-            known_tolerance=_tolerance(expected[index]),
+            known_tolerance=_tolerance(expected[index], fitted[index]),
         )
         for index, exit in enumerate(exits)
     ]
@@ -86,9 +98,11 @@ def write_model(folder: Path, job: Job, choice: Choice) -> tuple[StageInfo, ...]
 
     stream, count = rehearsal(executor, stages, device)
     whole = Exit(extractor.backbone.cuts[-1], extractor.backbone.size)
+    (uncut,) = blank_stages(extractor, [whole], 2)
     every_stage = partial(run_every_stage, executor, restarts, [image] * device.batch_size)
     laps, (total,), (baseline,) = time_steps(
-        [every_stage, stream, chain(extractor, [whole], len(classes), device)], seconds=1
+        [every_stage, stream, chain([uncut.SerializeToString()], extractor.recipe.size, device)],
+        seconds=1,
     )
     origin = replace(
         origin, backbone_milliseconds=baseline / device.batch_size, model_milliseconds=total / count
@@ -98,17 +112,21 @@ def write_model(folder: Path, job: Job, choice: Choice) -> tuple[StageInfo, ...]
         for stage, lap in zip(stages, laps, strict=True)
     )
     for path, graph, stage in zip(paths, graphs, stages, strict=True):
-        write_stage(path, graph.SerializeToString(), stage)
+        write_stage(path, graph, stage)
     _record(choice, job.pictures).save(folder, stages[0].export_id)
 
     images = list(pixels_of(checked, extractor.recipe, device))
-    check_against_heads(folder, device, images, expected)
+    check_against_heads(
+        folder, device, images, expected, exit_outcomes(job, choice, expected, checked)
+    )
     return stages
 
 
-def _tolerance(scores: Floats) -> float:
+def _tolerance(scores: Floats, head: Head | None) -> float:
     spread = np.std(scores - scores.mean(axis=1, keepdims=True))
-    return _TOLERANCE * float(spread) + 1e-4
+    # Any rounding can move one vote from a class to another.
+    vote = HEADS[head.kind].vote * math.sqrt(2 / scores.shape[1]) if head else 0
+    return _TOLERANCE * float(spread) + vote + 1e-4
 
 
 def _record(choice: Choice, pictures: Sequence[Picture]) -> Record:

@@ -145,15 +145,20 @@ class Backbone:
         return [*before[-1:], *after[:1]] or [LAST]
 
 
+def is_named(spec: str) -> bool:
+    """As opposed to a path."""
+    return spec.startswith("keras:") or "://" in spec
+
+
 def load_backbone(spec: str | Path, input_size: Size | None = None) -> Backbone:
     """Load a Keras application or preset, a Keras file, a SavedModel or an ONNX file."""
-    spec, is_named = str(spec), str(spec).startswith("keras:") or "://" in str(spec)
-    if not is_named and not Path(spec).exists():
+    spec, named = str(spec), is_named(str(spec))
+    if not named and not Path(spec).exists():
         raise BackboneError(
             f"There is no file {spec}. A backbone is an .onnx, .keras or .h5 file, a SavedModel "
             "folder, keras:APPLICATION or hf://OWNER/PRESET."
         )
-    suffix = "" if is_named else Path(spec).suffix.lower()
+    suffix = "" if named else Path(spec).suffix.lower()
     if suffix in (".ckpt", ".pt", ".pt2", ".pth", ".safetensors"):
         raise BackboneError(
             f"{spec} looks like a PyTorch file. Write an .onnx file with torch.onnx.export, "
@@ -165,7 +170,7 @@ def load_backbone(spec: str | Path, input_size: Size | None = None) -> Backbone:
         with needs_extra("tensorflow"):
             from offramp_export.keras_import import convert
         model = convert(spec, input_size)
-    return from_onnx(model, spec if is_named else Path(spec).name, input_size)
+    return from_onnx(model, spec if named else Path(spec).name, input_size)
 
 
 def from_onnx(model: onnx.ModelProto, name: str, input_size: Size | None = None) -> Backbone:

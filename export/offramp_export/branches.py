@@ -28,9 +28,6 @@ def choose(
         nodes, graph.nodes[start:] = graph.nodes[start:], []
         return helper.make_graph(nodes, graph.fresh_name("branch"), [], results)
 
-    outputs = [graph.fresh_name("If") for _ in types]
-    node = helper.make_node(
-        "If", [condition], outputs, then_branch=body(then), else_branch=body(otherwise)
+    return graph.ops(
+        len(types), "If", condition, then_branch=body(then), else_branch=body(otherwise)
     )
-    graph.nodes.append(node)
-    return outputs

@@ -5,9 +5,9 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from offramp.devices import Device
-from offramp.timing import time_steps
+from offramp.profiles import FAST_PRECISION, Profile
 from offramp_export.backbones import Backbone, Size
-from offramp_export.costs import chain
+from offramp_export.costs import cost_of, time_exits
 from offramp_export.cuts import Cut, evenly_spaced
 from offramp_export.exits import Exit
 from offramp_export.features import Extractor
@@ -16,9 +16,9 @@ log = logging.getLogger(__name__)
 
 _CUTS = 12
 _SIZE_SHARES = (2 / 7, 3 / 7, 4 / 7, 5 / 7)  # of the native side: 64, 96, 128 and 160 of 224
+_SPACED_DEPTHS = (0.6, 0.8, 1.0)
 _STRIDE = 32
 _LEAST_SPEED_UP = 1.1
-_FAST_PRECISION = {"cpu": "int8", "cuda": "fp16"}
 
 
 def reference_lane(
@@ -38,6 +38,11 @@ def other_lanes(backbone: Backbone, named: Sequence[Exit], least_side: int) -> l
     return [Exit(cut, size) for size in sizes for cut in candidate_cuts(backbone)]
 
 
+def spaced_exits(backbone: Backbone) -> list[Exit]:
+    """A few exits at the native size, for where none are named and none can be searched for."""
+    return [Exit(cut, backbone.size) for cut in evenly_spaced(backbone.cuts, _SPACED_DEPTHS)]
+
+
 def candidate_cuts(backbone: Backbone) -> list[Cut]:
     """Block ends spread over the work, closer together in the deep layers that answer best."""
     return evenly_spaced(backbone.cuts, [(k / _CUTS) ** 0.7 for k in range(1, _CUTS + 1)])
@@ -54,14 +59,12 @@ def smaller_sizes(backbone: Backbone, least: int) -> list[Size]:
     return usable
 
 
-def faster_precision(extractor: Extractor, device: Device) -> str | None:
+def faster_precision(extractor: Extractor, device: Device, profile: Profile | None) -> str | None:
     """INT8 on a CPU and FP16 on a GPU, if this backbone does run faster in it."""
-    fast, backbone = _FAST_PRECISION[device.kind], extractor.backbone
-    whole = Exit(backbone.cuts[-1], backbone.size)
-    chains = [
-        chain(extractor, [exit], 2, device) for exit in in_precisions([whole], ["fp32", fast])
-    ]
-    (slow_time,), (fast_time,) = time_steps(chains, 0.5)
+    fast, backbone = FAST_PRECISION[device.kind], extractor.backbone
+    whole = in_precisions([Exit(backbone.cuts[-1], backbone.size)], ["fp32", fast])
+    profile = profile or time_exits(extractor, whole, 2, device)
+    slow_time, fast_time = (sum(cost_of(profile, extractor, exit, 2)) for exit in whole)
     log.info(
         "%s runs the backbone at %.1f times the speed of FP32.", fast.upper(), slow_time / fast_time
     )

@@ -1,6 +1,7 @@
-"""`offramp export` and `offramp exits`."""
+"""`offramp export`, `offramp exits` and `offramp kit`."""
 
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 import click
@@ -9,6 +10,7 @@ from offramp.options import Command, device_options
 from offramp.terminal import print_model, print_table
 from offramp_export.backbones import load_backbone
 from offramp_export.cuts import LAST
+from offramp_export.kit import write_kit
 from offramp_export.options import CHOICES, Options, parse_size
 from offramp_export.pipeline import export
 
@@ -41,8 +43,20 @@ def _numbers(text: str) -> list[float]:
 @click.option("--unlabelled", metavar="FOLDER", help="More images, to set thresholds on.")
 @_choice("method", "A preset for the head, the rule, the precision and the features.")
 @_choice("rule", "How thresholds are set.  [default: the method's]")
+@click.option("--threshold", type=float, help="One for every exit, with fixed, branchynet or cdl.")
 @_choice("head", "The classifier at each exit.  [default: the method's]")
 @_choice("precision", "auto keeps INT8 or FP16 only where it is faster and fits alpha.")
+@_choice("scaling", "Of the features, with --method paper.  [default: standard-l2]")
+@click.option("--reject", is_flag=True, help="Give no label to an image that passes no threshold.")
+@click.option(
+    "--reject-share",
+    type=float,
+    help="Reject images of none of the classes, and at most this share of the others.",
+)
+@click.option("--fine-tune", is_flag=True, help="First train a Keras backbone on half the images.")
+@click.option("--frozen-epochs", default=Options.frozen_epochs, help="In which only heads learn.")
+@click.option("--epochs", default=Options.epochs, help="In which the whole network learns.")
+@click.option("--learning-rate", default=Options.learning_rate, help="Of SGD, in those epochs.")
 @click.option("--min-size", default=Options.min_size, help="The smallest input side to try.")
 @click.option("--seed", default=Options.seed, help="For folds and samples.")
 @click.option("--keep-head", is_flag=True, help="Reproduce the backbone's own classifier.")
@@ -54,6 +68,9 @@ def _numbers(text: str) -> list[float]:
 @_choice("fit", "How a picture takes the input's shape.")
 @_input_size
 @device_options(planning=True)
+@click.option(
+    "--profile", metavar="FILE", help="Plan for the machine that `offramp profile` timed."
+)
 def export_command(backbone: str, data: str | None, out: str, **settings: Any) -> None:
     """Make an early-exit model from a backbone and images."""
     print_model(export(backbone, data, out, **settings))
@@ -75,3 +92,12 @@ def exits_command(backbone: str, input_size: str | None) -> None:
         for cut in cuts
     ]
     print_table(["exit", "work before", "shape", "also called"], rows)
+
+
+@click.command("kit")
+@_backbone
+@click.option("--out", required=True, type=Path, metavar="KIT", help="The folder to write.")
+@_input_size
+def kit_command(backbone: str, out: Path, input_size: str | None) -> None:
+    """Write a backbone's parts, for `offramp profile` to time on another machine."""
+    write_kit(load_backbone(backbone, parse_size(input_size)), out)

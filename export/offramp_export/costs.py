@@ -1,29 +1,29 @@
-"""What each candidate exit costs, timed on the device."""
+"""What each candidate exit costs, from a profile timed here or on another machine."""
 
 import logging
+import math
 from collections.abc import Sequence
-from functools import partial
 from typing import NamedTuple
 
 import numpy as np
+import onnx
 
 from offramp.devices import Device
-from offramp.executors import open_executor, run_every_stage
-from offramp.metadata import known_image
-from offramp.timing import Steps, time_steps
+from offramp.profiles import Lane, Part, Profile, time_lanes
 from offramp_calibrate.heads import Scaling
+from offramp_export.backbones import Backbone
+from offramp_export.cache import digest_of
 from offramp_export.exits import Exit, lanes_of
 from offramp_export.features import Extractor
 from offramp_export.graphs import Builder
-from offramp_export.head_graphs import HeadGraph, linear_head
+from offramp_export.head_graphs import HeadGraph, affine, scaled
 from offramp_export.slicing import feature_count
-from offramp_export.stages import from_image, stage_graphs
+from offramp_export.stages import Ending, stage_graphs
 
 log = logging.getLogger(__name__)
 
-_MOST_TIMED_CLASSES = 256  # larger heads, dozens at once, would fill the memory
+_MOST_TIMED_WEIGHTS = 2**21  # in a head; larger ones, dozens at once, would fill the memory
 _LEAST_TOLL = 0.02  # milliseconds a batch: a call into ONNX Runtime
-_SECONDS = 1.0
 
 
 class Cost(NamedTuple):
@@ -34,50 +34,90 @@ class Cost(NamedTuple):
 
 
 def time_exits(
-    extractor: Extractor, exits: Sequence[Exit], class_count: int, device: Device
-) -> dict[Exit, Cost]:
-    """Time each lane as a chain with a stage for every exit, and as one stage.
-
-    What the chain takes longer is the tolls of its early exits.
-    """
+    extractor: Extractor, exits: Sequence[Exit], head_rows: int, device: Device
+) -> Profile:
     log.info("Timing %d exits on the %s.", len(exits), device.kind.upper())
-    lanes, timed_classes = lanes_of(exits), min(class_count, _MOST_TIMED_CLASSES)
-    laps = []
-    # A CPU is noisy, so all its lanes take turns. A GPU is steady, but has little memory.
-    for together in [lanes] if device.kind == "cpu" else [[lane] for lane in lanes]:
-        plans = (plan for lane in together for plan in (lane, lane[-1:]))
-        laps += time_steps([chain(extractor, p, timed_classes, device) for p in plans], _SECONDS)
-    costs: dict[Exit, Cost] = {}
-    for lane, stages, (whole,) in zip(lanes, laps[::2], laps[1::2], strict=True):
-        widths = np.array([_width(extractor, exit) for exit in lane])
-        parts = 1 + widths / widths.mean()  # half of a toll is fixed, and half follows the head
-        each = (sum(stages) - whole) / parts[:-1].sum() if len(lane) > 1 else 0
-        tolls = np.maximum(each * parts, _LEAST_TOLL)
-        reaches = np.cumsum(np.maximum(stages - tolls, 0)) / device.batch_size
-        tolls *= class_count / timed_classes / device.batch_size
-        costs.update(zip(lane, map(Cost, reaches.tolist(), tolls.tolist()), strict=True))
-    return costs
+    blank = blank_profile(extractor, exits, head_rows)
+    lanes = dict(zip(blank.lanes, lanes_of(exits), strict=True))
+
+    def graphs_of(lane: Lane) -> list[bytes]:
+        graphs = lane_graphs(extractor, lanes[lane], blank.head_rows)
+        return [graph.SerializeToString() for graph in graphs]
+
+    # A CPU is noisy. A GPU is steady, but has little memory.
+    return time_lanes(blank, graphs_of, device, together=device.kind == "cpu")
 
 
-def chain(extractor: Extractor, exits: Sequence[Exit], class_count: int, device: Device) -> Steps:
-    """One batch through stages for `exits`, whose heads have the right size but no meaning."""
-    heads = [_blank_head(_width(extractor, exit), class_count) for exit in exits]
-    graphs = stage_graphs(extractor, exits, heads, [False] * len(exits), class_count, "margin")
-    executor = open_executor(
-        [graph.SerializeToString() for graph in graphs], device, always_full=True
+def blank_profile(extractor: Extractor, exits: Sequence[Exit], head_rows: int) -> Profile:
+    backbone = extractor.backbone
+    widest = max(_width(extractor, exit) for exit in exits)
+    return Profile(
+        profile_format=1,
+        backbone=backbone.name,
+        architecture=architecture_of(backbone),
+        image_size=backbone.size,
+        batchable=backbone.batchable,
+        head_rows=max(2, min(head_rows, _MOST_TIMED_WEIGHTS // widest)),
+        lanes=tuple(
+            Lane(*lane[0].lane, tuple(Part(x.cut.work, _width(extractor, x)) for x in lane))
+            for lane in lanes_of(exits)
+        ),
     )
-    images = [known_image(extractor.recipe.size)] * device.batch_size
-    return partial(run_every_stage, executor, from_image(exits), images)
+
+
+def architecture_of(backbone: Backbone) -> str:
+    ends = [(cut.shape, round(cut.work, 3)) for cut in backbone.cuts if cut.ends_block]
+    return digest_of(backbone.size, ends)
+
+
+def lane_graphs(
+    extractor: Extractor, exits: Sequence[Exit], head_rows: int
+) -> list[onnx.ModelProto]:
+    """A stage for each exit of a lane, and then the whole lane as one."""
+    return [
+        *blank_stages(extractor, exits, head_rows),
+        *blank_stages(extractor, exits[-1:], head_rows),
+    ]
+
+
+def blank_stages(
+    extractor: Extractor, exits: Sequence[Exit], head_rows: int
+) -> list[onnx.ModelProto]:
+    """Their heads have the right size but no meaning."""
+    endings = [Ending(_blank_head(_width(extractor, exit), head_rows)) for exit in exits]
+    return stage_graphs(extractor, exits, endings, head_rows, "margin")
+
+
+def cost_of(profile: Profile, extractor: Extractor, exit: Exit, head_rows: int) -> Cost:
+    """An exit that the profile lacks lies between those that it has, by work and by pixels."""
+    lanes = [lane for lane in profile.lanes if lane.precision == exit.precision]
+    lanes.sort(key=lambda lane: lane.size)
+    width = _width(extractor, exit) * head_rows / profile.head_rows
+    reaches, tolls = zip(*(_cost_in(lane, exit.cut.work, width) for lane in lanes), strict=True)
+    pixels, areas = math.prod(exit.size), [math.prod(lane.size) for lane in lanes]
+    reach, toll = np.interp(pixels, [0, *areas], [0, *reaches]), np.interp(pixels, areas, tolls)
+    return Cost(float(reach) / profile.batch_size, float(toll) / profile.batch_size)
+
+
+def _cost_in(lane: Lane, work: float, width: float) -> Cost:
+    """What the parts take longer than the whole is the tolls of the early exits."""
+    works, widths, laps = np.array([(x.work, x.width, x.milliseconds) for x in lane.parts]).T
+    sizes = 1 + widths / widths.mean()  # half of a usual toll is fixed, and half follows the head
+    unit = (laps.sum() - lane.milliseconds) / sizes[:-1].sum() if len(laps) > 1 else 0
+    unit = max(unit, _LEAST_TOLL / 2)
+    reaches = np.cumsum(np.maximum(laps - unit * sizes, 0))
+    reach = np.interp(work, [0, *works], [0, *reaches])
+    return Cost(float(reach), float(unit * (1 + width / widths.mean())))
 
 
 def _width(extractor: Extractor, exit: Exit) -> int:
     return feature_count(extractor.backbone, exit.cut, exit.size, extractor.pooling)
 
 
-def _blank_head(width: int, class_count: int) -> HeadGraph:
+def _blank_head(width: int, rows: int) -> HeadGraph:
     def add(graph: Builder, features: str) -> str:
         row = np.linspace(1, 2, width, dtype=np.float32)
-        weights = np.broadcast_to(row, (class_count, width))
-        return linear_head(graph, features, Scaling(row, row), weights, np.ones(class_count))
+        unit = scaled(graph, features, Scaling(row, row))
+        return affine(graph, unit, np.broadcast_to(row, (rows, width)), np.ones(rows))
 
     return add

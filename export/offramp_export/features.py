@@ -1,5 +1,6 @@
 """Pooled features of images at exits: one pass for each lane, and none that the cache has seen."""
 
+import copy
 import logging
 from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -18,7 +19,7 @@ from offramp.metadata import Recipe
 from offramp.progress import track
 from offramp.sessions import open_session
 from offramp_calibrate.samples import Picture, pixels_of
-from offramp_export.backbones import Backbone
+from offramp_export.backbones import Backbone, Size
 from offramp_export.cache import Cache, FeatureTable, digest_of, writing
 from offramp_export.cuts import Cut
 from offramp_export.exits import Exit, lanes_of
@@ -56,6 +57,11 @@ class Extractor:
         digest = digest_of(_VERSION, backbone.digest, recipe)
         self._networks = {"fp32": Network(backbone, recipe, "fp32", backbone.model, digest)}
 
+    def with_pooling(self, pooling: str) -> "Extractor":
+        other = copy.copy(self)  # it shares the networks
+        other.pooling = pooling
+        return other
+
     def network(self, precision: str) -> Network:
         if precision not in self._networks:
             fp32 = self._networks["fp32"]
@@ -73,6 +79,12 @@ class Extractor:
     def read(self, exit: Exit, pictures: Sequence[Picture]) -> NDArray[np.float32]:
         """Images × features, of an exit that has been extracted."""
         return self._table(exit).read([picture.hash for picture in pictures])
+
+    def inputs(self, pictures: Sequence[Picture], size: Size) -> Iterator[NDArray[np.generic]]:
+        """What the backbone's first layer sees of each picture."""
+        graph = Slice(self._networks["fp32"], size, None, self.backbone.cuts[0])
+        model = graph.model([graph.input], [untyped(self.backbone.image.name)])
+        return (tensor for (tensor,) in self._run(model, pictures))
 
     def _extract_lane(self, exits: list[Exit], pictures: Sequence[Picture]) -> None:
         wanted = {picture.hash for picture in pictures}
@@ -145,16 +157,12 @@ class Extractor:
         path = folder / f"{digest_of(variant, names)}.onnx"
         if not path.exists():
             log.info("Quantising the backbone.")
-            inputs = list(self._range_inputs([by_hash[image] for image in hashes]))
+            inputs = [
+                x[np.newaxis] for x in self.inputs([by_hash[h] for h in hashes], self.backbone.size)
+            ]
             with writing(path) as scratch:
                 onnx.save(to_int8(self.backbone, inputs, self._inner_cuts), scratch, "protobuf")
         return onnx.load(path), variant
-
-    def _range_inputs(self, pictures: Sequence[Picture]) -> Iterator[NDArray[np.generic]]:
-        """What the backbone's first layer sees of each picture, at the native size."""
-        graph = Slice(self._networks["fp32"], self.backbone.size, None, self.backbone.cuts[0])
-        model = graph.model([graph.input], [untyped(self.backbone.image.name)])
-        return (tensor[np.newaxis] for (tensor,) in self._run(model, pictures))
 
 
 class NonFiniteFeatures(BackboneError):

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from offramp.cascade import Cascade
+from offramp.cascade import Cascade, stages_to_run
 from offramp.decoding import batched
 from offramp.devices import Device
 from offramp.errors import ModelError
@@ -16,11 +16,11 @@ from offramp.executors import Executor, Row, Scores, StageOutput
 from offramp.metadata import StageInfo, known_image
 from offramp.model import Model
 from offramp.timing import Steps
-from offramp_calibrate.evidence import Floats, Outcomes, route
-from offramp_calibrate.rules import RULES
+from offramp_calibrate.evidence import UNKNOWN, Floats, Outcomes, route
 
 _REHEARSAL_IMAGES = 40
 _AGREEMENT = 1 / 3  # of a stage's tolerance for other machines
+_DRIFT = 0.05  # of a confidence, whose unit need not be that of the scores
 
 
 class _Rehearsal:
@@ -61,26 +61,33 @@ def rehearsal(executor: Executor, stages: Sequence[StageInfo], device: Device) -
 
 
 def check_against_heads(
-    folder: Path, device: Device, images: list[NDArray[np.uint8]], expected: Sequence[Floats]
+    folder: Path,
+    device: Device,
+    images: list[NDArray[np.uint8]],
+    expected: Sequence[Floats],
+    outcomes: Sequence[Outcomes],
 ) -> None:
     """Reopen a folder as a user would. `expected` holds scikit-learn's scores at each exit."""
     model = Model(folder, device)
     by_batch = [list(model.every_stage(each)) for each in batched(images, model.device.batch_size)]
-    confidence = RULES[model.stages[0].rule].confidence
-    outcomes = [Outcomes.of(scores, confidence) for scores in expected]
     thresholds = [math.inf if each.threshold is None else each.threshold for each in model.stages]
+    thresholds[-1] = stages_to_run(model.stages)[-1][2]
     clear = np.ones(len(images), bool)
     for index, (stage, outcome) in enumerate(zip(model.stages, outcomes, strict=True)):
         errors = np.vstack([outputs[index].scores for outputs in by_batch]) - expected[index]
-        if not np.sqrt(np.mean(errors**2)) <= _AGREEMENT * stage.known_tolerance:
+        confidence = np.concatenate([outputs[index].confidence for outputs in by_batch])
+        drift = np.abs(confidence - outcome.confidence)
+        if not (
+            np.sqrt(np.mean(errors**2)) <= _AGREEMENT * stage.known_tolerance
+            and np.median(drift - _DRIFT * np.abs(confidence)) <= stage.known_tolerance
+        ):
             raise ModelError(f"Stage {stage.stage} does not reproduce its head. Nothing was saved.")
-        slack = 2 * np.abs(errors).max(axis=1) + 1e-4
-        clear &= np.abs(outcome.confidence - thresholds[index]) > slack
-        clear &= outcome.scores[:, 0] - outcome.scores[:, 1] > slack
+        clear &= np.abs(outcome.confidence - thresholds[index]) > 2 * drift + 1e-4
+        clear &= outcome.scores[:, 0] - outcome.scores[:, 1] > 2 * np.abs(errors).max(axis=1) + 1e-4
 
     leaves, answers = route(outcomes, thresholds)
     for row, prediction in enumerate(model.predict_many(images)):
-        wanted = (model.classes[answers[row]], leaves[row] + 1)
+        wanted = (None if answers[row] == UNKNOWN else model.classes[answers[row]], leaves[row] + 1)
         if clear[row] and (prediction.label, prediction.exit) != wanted:
             raise ModelError(
                 "The runtime's answers differ from the calibrator's. Nothing was saved."

@@ -9,6 +9,7 @@ from numpy.typing import ArrayLike, DTypeLike
 from onnx import helper, numpy_helper
 
 OPSET, IR_VERSION = 18, 8
+ML_DOMAIN, _ML_OPSET = "ai.onnx.ml", 3
 SHAPE_READERS = ("Shape", "Size")  # they depend on a tensor's form, not on its values
 
 
@@ -77,6 +78,12 @@ class Builder:
         self.nodes.append(helper.make_node(op_type, inputs, [output], **attributes))
         return output
 
+    def ops(self, count: int, op_type: str, *inputs: str, **attributes: Any) -> list[str]:
+        """Add a node that has several outputs."""
+        outputs = [self.fresh_name(op_type) for _ in range(count)]
+        self.nodes.append(helper.make_node(op_type, inputs, outputs, **attributes))
+        return outputs
+
     def constant(self, value: ArrayLike, dtype: DTypeLike = np.float32) -> str:
         name = self.fresh_name("constant")
         self._constants.append(numpy_helper.from_array(np.asarray(value, dtype), name))
@@ -101,9 +108,10 @@ class Builder:
         read = {name for node in nodes for name in inputs_of(node)}
         weights = (*self.source.graph.initializer, *self._constants)
         domains = {"", *(node.domain for node in nodes)}
+        opsets = {ML_DOMAIN: _ML_OPSET} | {x.domain: x.version for x in self.source.opset_import}
         model = helper.make_model(
             helper.make_graph(nodes, "offramp", inputs, outputs),
-            opset_imports=[entry for entry in self.source.opset_import if entry.domain in domains],
+            opset_imports=[helper.make_opsetid(*x) for x in opsets.items() if x[0] in domains],
             ir_version=self.source.ir_version,
             producer_name="offramp",
         )

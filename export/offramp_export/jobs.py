@@ -1,13 +1,16 @@
 """What an export works on, and what it decides."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from offramp.devices import Device
+from offramp.profiles import Profile
 from offramp.progress import track
-from offramp_calibrate.evidence import Evidence, Floats, Integers
+from offramp_calibrate.evidence import Evidence, Floats, Integers, Outcomes
+from offramp_calibrate.familiarity import Familiarity, likeness_to
 from offramp_calibrate.heads import Head, Trainer
 from offramp_calibrate.planning import blend
+from offramp_calibrate.rules import rule_named
 from offramp_calibrate.samples import Picture
 from offramp_export.costs import Cost
 from offramp_export.exits import Exit
@@ -25,6 +28,8 @@ class Job:
     classes: tuple[str, ...]
     named: Sequence[Exit]  # the user's exits, in FP32
     classifier: Exit | None  # the user's own, which then is the reference and ends the plan
+    profile: Profile | None = None  # of another machine, whose costs then decide the plan
+    tuned_on: frozenset[bytes] = frozenset()  # hashes of the pictures that fine-tuning saw
 
 
 @dataclass(frozen=True)
@@ -36,9 +41,11 @@ class Choice:
     reference: Exit
     penalties: Mapping[Exit, float]
     evidence: Evidence
+    rows: Integers  # of the job's pictures that the evidence is about
     trainer: Trainer
     likely_classes: Integers  # each image's label, or a guess at it
     screened: Mapping[Exit, tuple[float, Cost]] = field(default_factory=dict)  # with accuracy
+    familiarity: Sequence[Familiarity] = ()  # of each exit, if the model refuses strangers
 
 
 def fit_heads(job: Job, choice: Choice, exits: Sequence[Exit]) -> list[Head | None]:
@@ -63,3 +70,15 @@ def exit_scores(
         own = features if head is None else head.scores(features)
         scores.append(blend(own, scores[-1]) if blends else own)
     return scores
+
+
+def exit_outcomes(
+    job: Job, choice: Choice, scores: Sequence[Floats], pictures: Sequence[Picture]
+) -> list[Outcomes]:
+    """`exit_scores`, with the confidence that each stage should give."""
+    outcomes = [Outcomes.of(each, rule_named(job.options.parts.rule).confidence) for each in scores]
+    for index, measure in enumerate(choice.familiarity):
+        own, features = outcomes[index], job.extractor.read(choice.exits[index], pictures)
+        familiarity = measure.weigh(own.scores[:, 0], likeness_to(measure.centres, features))
+        outcomes[index] = replace(own, confidence=measure.confidence(own.confidence, familiarity))
+    return outcomes

@@ -15,6 +15,7 @@ from onnx import compose, helper, numpy_helper
 from offramp.cascade import stages_to_run
 from offramp.executors import ACTIVATION, CONFIDENCE, EARLIER_SCORES, IMAGE, NEXT_ACTIVATION, SCORES
 from offramp.metadata import StageInfo
+from offramp.predictions import rejection_reason
 from offramp_export.branches import ResultType, choose
 from offramp_export.graphs import Builder, tensor_type
 from offramp_export.resizing import fit_image
@@ -22,6 +23,7 @@ from offramp_export.resizing import fit_image
 LABEL, PROBABILITIES, EXIT = "label", "probabilities", "exit"
 THRESHOLDS, PIXELS = "thresholds", "pixels"
 PRODUCER = "offramp pack"
+REJECTED = -1  # the label of an image that passed no threshold
 
 _SMALLEST_SHARED = 1024  # bytes; below it, a reference is about as long as the tensor
 
@@ -42,12 +44,13 @@ def packed_graph(graphs: Sequence[onnx.ModelProto], stages: Sequence[StageInfo])
     for index in rest:
         run, skip = partial(packer.stage, index, state), partial(packer.skip, index, state)
         state = choose(packer, state[0], skip, run, packer.state_types(index))
-    _, exit, scores = state
+    passed, exit, scores = state
 
     temperatures = packer.constant([1, *(stage.temperature for stage in stages)])  # by exit
     packer.op("Identity", exit, name=EXIT)
     packer.op("Identity", scores, name=SCORES)
-    packer.op("ArgMax", SCORES, axis=1, keepdims=0, name=LABEL)
+    best = packer.op("ArgMax", SCORES, axis=1, keepdims=0)
+    packer.op("Where", passed, best, packer.integers(REJECTED), name=LABEL)
     scaled = packer.op("Div", SCORES, packer.op("Gather", temperatures, exit))
     packer.op("Softmax", scaled, name=PROBABILITIES)
     model = packer.model(
@@ -167,5 +170,6 @@ def _metadata(stages: Sequence[StageInfo]) -> dict[str, str]:
         "preprocessing": first.preprocessing,
         "alpha": first.alpha,
         "export_id": first.export_id,
+        "rejection_reason": rejection_reason(first) if first.rejects else None,
     }
     return {key: msgspec.json.encode(value).decode() for key, value in entries.items()}

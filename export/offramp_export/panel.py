@@ -11,7 +11,7 @@ from offramp_calibrate.duplicates import find_groups, likely_classes
 from offramp_calibrate.evaluation import macro_accuracy
 from offramp_calibrate.evidence import UNKNOWN, Evidence, Floats, Integers, Outcomes
 from offramp_calibrate.heads import Scaling, Trainer
-from offramp_calibrate.rules import RULES
+from offramp_calibrate.rules import rule_named
 from offramp_calibrate.samples import outlines_of
 from offramp_export.cuts import evenly_spaced
 from offramp_export.exits import Exit
@@ -35,8 +35,10 @@ class Panel:
         self.extractor, self.pictures, self._options = extractor, pictures, options
         backbone = extractor.backbone
         likeness = Exit(evenly_spaced(backbone.cuts, [_LIKENESS_DEPTH])[0], backbone.size)
-        extractor.extract([likeness, *exits], pictures)
-        features = extractor.read(likeness, pictures)
+        extractor.extract([likeness, *exits] if extractor.pooling == "grid" else exits, pictures)
+        gridded = extractor.with_pooling("grid")  # the same groups, whatever the heads see
+        gridded.extract([likeness], pictures)
+        features = gridded.read(likeness, pictures)
         features = Scaling.of(features).apply(features)
         self.classes = likely_classes(labels, features)
         named = [picture.groups for picture in pictures]
@@ -47,7 +49,11 @@ class Panel:
             labels, groups, len(job.classes), not options.keep_head, options.seed
         )
         # The heads have as good as seen an unlabelled near-duplicate of a labelled image.
-        self._counted = (labels != UNKNOWN) | ~np.isin(groups, groups[labels != UNKNOWN])
+        counted = (labels != UNKNOWN) | ~np.isin(groups, groups[labels != UNKNOWN])
+        # Scores on the images of fine-tuning, and on their like, are far too confident.
+        tuned = [picture.hash in job.tuned_on for picture in pictures]
+        self.counted = np.flatnonzero(counted & ~np.isin(groups, groups[tuned]))
+        self._tested = self.counted[labels[self.counted] != UNKNOWN]
 
     def score(self, head: str, penalties: dict[Exit, Sequence[float]]) -> dict[Exit, Scored]:
         """Score each exit at the best of its penalties."""
@@ -57,20 +63,21 @@ class Panel:
 
     def evidence(self, reference: Scored) -> Evidence:
         """With the reference as its only exit."""
-        labels, groups = self.trainer.labels[self._counted], self.trainer.groups[self._counted]
-        outcomes = Outcomes.of(reference.scores, RULES[self._options.parts.rule].confidence)
+        labels, groups = self.trainer.labels[self.counted], self.trainer.groups[self.counted]
+        outcomes = Outcomes.of(reference.scores, rule_named(self._options.parts.rule).confidence)
         return Evidence(labels, groups, outcomes.answers, [outcomes], True, self._options.keep_head)
 
     def _score(self, exit: Exit, head: str, penalties: Sequence[float]) -> Scored:
         features, trainer = self.extractor.read(exit, self.pictures), self.trainer
         is_classifier = exit.cut.gives != "features"
         fits = [features] if is_classifier else trainer.out_of_fold(features, head, penalties)
-        tried = ((trainer.misfit(s), p, s) for p, s in zip(penalties, fits, strict=False))
+        tried = (
+            (trainer.misfit(s, self._tested), p, s) for p, s in zip(penalties, fits, strict=False)
+        )
         misfit, penalty, scores = min(tried, key=lambda fit: fit[0])
-        labels = trainer.labels[trainer.labels != UNKNOWN]
-        answers = scores[: len(labels)].argmax(axis=1)
+        labels, answers = trainer.labels[self._tested], scores[self._tested].argmax(axis=1)
         accuracy = (np.mean(answers == labels) + macro_accuracy(labels, answers)) / 2
-        return Scored(scores[self._counted], penalty, float(accuracy), misfit)
+        return Scored(scores[self.counted], penalty, float(accuracy), misfit)
 
 
 def _check_testable(labels: Integers, groups: Integers) -> None:

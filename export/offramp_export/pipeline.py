@@ -17,24 +17,29 @@ from offramp.errors import DataError, UsageError
 from offramp.metadata import StageInfo
 from offramp_calibrate.evidence import UNKNOWN, Integers
 from offramp_calibrate.publishing import check_target, publishing
-from offramp_calibrate.rules import RULES
+from offramp_calibrate.rules import rule_named
 from offramp_calibrate.samples import Picture, class_numbers, read_pictures
 from offramp_calibrate.settings import explain_shortage
 from offramp_export.assembly import write_model
 from offramp_export.backbones import Backbone, load_backbone
 from offramp_export.cache import open_cache
-from offramp_export.candidates import reference_lane
+from offramp_export.candidates import reference_lane, spaced_exits
 from offramp_export.classifier import class_names, classifier_cut
 from offramp_export.exits import Exit, parse_exits
 from offramp_export.features import Extractor
+from offramp_export.fine_tuning import check_tunable, fine_tune
 from offramp_export.jobs import Choice, Job
 from offramp_export.options import Options, parse_size
 from offramp_export.paper import choose_as_paper
 from offramp_export.preprocessing import make_recipe
+from offramp_export.rejection import refusing_strangers
 from offramp_export.selection import choose_fastest
+from offramp_export.slicing import feature_count
+from offramp_export.targets import check_same_network, open_profile, target_device
 
 log = logging.getLogger(__name__)
 
+_MOST_UNPOOLED_BYTES = 2e9
 Location = str | os.PathLike[str]
 
 
@@ -48,29 +53,38 @@ def export(
     options = Options(**settings)
     check_target(Path(out))
     with open_job(backbone, data, options) as job:
-        choice = choose_as_paper(job) if options.method == "paper" else choose_fastest(job)
+        choice = choose(job)
         with publishing(Path(out)) as draft:
             stages = write_model(draft, job, choice)
     _explain(job, choice)
     return stages
 
 
+def choose(job: Job) -> Choice:
+    choice = choose_as_paper(job) if job.options.method == "paper" else choose_fastest(job)
+    share = job.options.refused_share
+    return refusing_strangers(job, choice, share) if share else choice
+
+
 @contextmanager
 def open_job(spec: Location, data: Location | None, options: Options) -> Iterator[Job]:
-    """Read and check the inputs, the quick ones first."""
+    """Read and check the inputs, the quick ones first, and fine-tune if that is asked for."""
+    spec = os.fspath(spec)
     if data is None and not (options.keep_head and options.unlabelled):
         raise UsageError("Give labelled images with --data, or use --keep-head with --unlabelled.")
-    wants_cpu = options.device == "auto" and options.parts.precision == "int8"
-    target = choose_device(
-        "cpu" if wants_cpu else options.device, options.threads, options.batch_size or 1
-    )
+    if options.fine_tune:
+        check_tunable(spec)
+    profile = None if options.profile is None else open_profile(Path(options.profile), options)
+    target = target_device(options, profile)
     # --threads and --batch-size describe where the model will run; the export uses all it has.
     here = choose_device(target.kind)
     dataset = None if data is None else read_dataset(data, "fit")
     if dataset and not options.keep_head:
         check_trainable(dataset.labels)
 
-    backbone = load_backbone(os.fspath(spec), parse_size(options.input_size))
+    backbone = load_backbone(spec, parse_size(options.input_size))
+    if profile:
+        check_same_network(profile, backbone)
     target = target if backbone.batchable else replace(target, batch_size=1)
     recipe = make_recipe(
         backbone, options.preprocess, options.mean, options.std, options.channel_order, options.fit
@@ -85,28 +99,53 @@ def open_job(spec: Location, data: Location | None, options: Options) -> Iterato
     if not pictures:
         raise DataError("None of the images could be read.")
     log.info("%d images, %d classes.", len(pictures), len(classes))
+    if options.parts.pooling == "none":
+        _check_unpooled_size(backbone, named, len(pictures))
 
     with open_cache() as cache, threadpool_limits(here.threads):
-        inner_cuts = [exit.cut for exit in named if not exit.cut.ends_block]
-        pooling = options.parts.pooling
-        extractor = Extractor(backbone, recipe, pooling, here, cache, pictures, inner_cuts)
+
+        def extractor_of(backbone: Backbone, named: Sequence[Exit]) -> Extractor:
+            inner = [exit.cut for exit in named if not exit.cut.ends_block]
+            return Extractor(backbone, recipe, options.parts.pooling, here, cache, pictures, inner)
+
+        extractor = extractor_of(backbone, named)
         if classifier:
             extractor.extract(reference_lane(backbone, named, classifier), pictures)
             labels = _own_answers(extractor, classifier, pictures)
         else:
             labels = _given_labels(pictures, classes)
-        yield Job(options, target, extractor, pictures, labels, classes, named, classifier)
+        job = Job(options, target, extractor, pictures, labels, classes, named, classifier, profile)
+        if options.fine_tune:
+            backbone, seen = fine_tune(spec, job, cache)
+            named, hashes = _named_exits(backbone, options, None), frozenset(x.hash for x in seen)
+            job = replace(
+                job, extractor=extractor_of(backbone, named), named=named, tuned_on=hashes
+            )
+        yield job
 
 
 def _named_exits(backbone: Backbone, options: Options, classifier: Exit | None) -> list[Exit]:
-    if options.exits is None:
+    if options.exits is not None:
+        named = parse_exits(backbone, options.exits)
+    elif options.parts.pooling == "none":  # dozens of whole feature maps are too much to screen
+        named = spaced_exits(backbone)
+    else:
         return []
-    named = parse_exits(backbone, options.exits)
     if classifier is None:
         return named
     if named[-1] == Exit(backbone.cuts[-1], backbone.size):
         return [*named[:-1], classifier]
     return [*named, classifier]
+
+
+def _check_unpooled_size(backbone: Backbone, exits: Sequence[Exit], images: int) -> None:
+    for exit in exits:
+        size = 4 * images * feature_count(backbone, exit.cut, exit.size, "none")
+        if size > _MOST_UNPOOLED_BYTES:
+            raise UsageError(
+                f"This rule does not pool, so the features at {exit.name} would take "
+                f"{size / 1e9:.0f} GB of memory. Use fewer images, or deeper or smaller --exits."
+            )
 
 
 def _given_labels(pictures: Sequence[Picture], classes: Sequence[str]) -> Integers:
@@ -140,7 +179,7 @@ def _explain(job: Job, choice: Choice) -> None:
                 "be estimated. Add images from another source.",
                 job.classes[label],
             )
-    if RULES[job.options.parts.rule].promises:
+    if rule_named(job.options.parts.rule).promises:
         explain_shortage(choice.evidence, max(2, len(choice.exits)), job.options.alpha)
         if choice.reference.precision != "fp32":
             log.warning(

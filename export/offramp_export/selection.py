@@ -5,11 +5,13 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from itertools import islice, product
 
-from offramp_calibrate.heads import LS_SVM, PENALTIES, SCREENING_PENALTY
+from offramp_calibrate.classifiers import HEADS, LS_SVM
+from offramp_calibrate.evidence import UNKNOWN
+from offramp_calibrate.heads import PENALTIES, SCREENING_PENALTY
 from offramp_calibrate.planning import Candidate, Planner
 from offramp_calibrate.promise import Promise, images_needed
 from offramp_export.candidates import faster_precision, in_precisions, other_lanes, reference_lane
-from offramp_export.costs import Cost, time_exits
+from offramp_export.costs import Cost, cost_of, time_exits
 from offramp_export.exits import Exit
 from offramp_export.features import NonFiniteFeatures
 from offramp_export.jobs import Choice, Job
@@ -28,7 +30,7 @@ def choose_fastest(job: Job) -> Choice:
     rows = screening_rows(job.labels, _SCREENING_IMAGES, job.options.seed)
     panel = Panel(job, rows, _reference_lane(job))
     scores = _screen(job, panel)
-    costs = time_exits(job.extractor, list(scores), len(job.classes), job.device)
+    costs = _costs(job, list(scores))
     screened = {exit: (scored.accuracy, costs[exit]) for exit, scored in scores.items()}
 
     leading = islice(_choices(job, panel, scores, costs), _FINAL_PLANS)
@@ -46,6 +48,14 @@ def choose_fastest(job: Job) -> Choice:
         scores = panel.score(job.options.parts.head, _own_penalties(scores, finalists))
         best = next(_choices(job, panel, scores, costs))
     return replace(best, screened=screened)
+
+
+def _costs(job: Job, exits: Sequence[Exit]) -> dict[Exit, Cost]:
+    """A head has a row of weights for each class, or for each image that it stores."""
+    labels = job.labels[job.labels != UNKNOWN]
+    rows = len(labels if HEADS[job.options.parts.head].stores_images else set(labels))
+    profile = job.profile or time_exits(job.extractor, exits, rows, job.device)
+    return {exit: cost_of(profile, job.extractor, exit, rows) for exit in exits}
 
 
 def _screen(job: Job, panel: Panel) -> Scores:
@@ -71,7 +81,11 @@ def _screen(job: Job, panel: Panel) -> Scores:
     if job.options.parts.precision != "auto":
         score(convertible, job.options.parts.precision)
         return scores
-    if has_choice and convertible and (fast := faster_precision(job.extractor, job.device)):
+    if (
+        has_choice
+        and convertible
+        and (fast := faster_precision(job.extractor, job.device, job.profile))
+    ):
         lane = [exit for exit in convertible if exit.size == convertible[0].size]
         try:
             score(convertible, fast)
@@ -104,7 +118,9 @@ def _choices(
     penalties = {exit: scored.penalty for exit, scored in scores.items()}
     for reference in [_references(job, scores)[0], *_references(job, scores, parts.precision)[:1]]:
         evidence = panel.evidence(scores[reference])
-        planner = Planner(evidence, candidates[reference], parts.rule, job.options.alpha)
+        planner = Planner(
+            evidence, candidates[reference], parts.rule, job.options.alpha, vets=not job.named
+        )
         if job.named:
             plans = planner.rank(_in_every_precision(job.named, allowed))
         else:
@@ -112,7 +128,14 @@ def _choices(
         for plan in plans:
             exits, evidence = [exit_of[each] for each in plan.exits], planner.evidence(plan)
             yield Choice(
-                exits, plan.blends, reference, penalties, evidence, panel.trainer, panel.classes
+                exits,
+                plan.blends,
+                reference,
+                penalties,
+                evidence,
+                panel.counted,
+                panel.trainer,
+                panel.classes,
             )
         if plans:
             return

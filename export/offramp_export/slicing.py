@@ -52,7 +52,7 @@ class Slice(Builder):
         """Pool a cut into one float32 vector an image.
 
         "average" is the paper's global average. "grid" adds the four quarters' averages and takes
-        signed square roots. A classifier's output needs no pooling, and gives its logits.
+        signed square roots. "none" keeps the whole map. A classifier's output gives its logits.
         """
         if cut.gives != "features":
             return self._logits(cut)
@@ -63,6 +63,8 @@ class Slice(Builder):
             tensor = self.op("DequantizeLinear", tensor, *quantisation)
         else:
             tensor = self.cast(tensor, np.float32)  # sums overflow in FP16
+        if pooling == "none":
+            return self.op("Flatten", tensor)
         regions = pooling_regions(extent, pooling)
         positions = self.op("Reshape", tensor, self.integers(0, math.prod(extent), channels))
         pooled = self.op("Flatten", self.op("MatMul", self.constant(regions), positions))
@@ -134,7 +136,8 @@ def feature_count(backbone: Backbone, cut: Cut, size: Size, pooling: str) -> int
     geometry = backbone.geometry(size)
     assert geometry
     *extent, channels = _shape_at(geometry, cut)
-    return len(pooling_regions(extent, pooling)) * channels
+    regions = math.prod(extent) if pooling == "none" else len(pooling_regions(extent, pooling))
+    return regions * channels
 
 
 def _shape_at(geometry: Geometry, cut: Cut) -> list[int]:

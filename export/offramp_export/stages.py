@@ -1,20 +1,35 @@
 """A plan's stage graphs, and their weights in one shared file."""
 
 import hashlib
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path
+from typing import BinaryIO, NamedTuple
 
+import numpy as np
 import onnx
 from onnx import external_data_helper
 
+from offramp.executors import CONFIDENCE, EARLIER_SCORES, SCORES
 from offramp.folder import WEIGHTS
+from offramp_calibrate.familiarity import Familiarity
+from offramp_calibrate.planning import BLEND
+from offramp_export.confidence_graphs import CONFIDENCE_GRAPHS, with_familiarity
 from offramp_export.exits import Exit
 from offramp_export.features import Extractor
-from offramp_export.head_graphs import HeadGraph, finish_stage
+from offramp_export.graphs import tensor_type
+from offramp_export.head_graphs import HeadGraph
 from offramp_export.slicing import Slice
 
 _SMALLEST_SHARED = 1024  # bytes; shape inference needs the small constants inside the graph
 _ALIGNMENT = 64
+
+
+class Ending(NamedTuple):
+    """What a stage makes of its pooled features."""
+
+    head: HeadGraph
+    blends: bool = False
+    familiarity: Familiarity | None = None
 
 
 def from_image(exits: Sequence[Exit]) -> list[bool]:
@@ -25,40 +40,64 @@ def from_image(exits: Sequence[Exit]) -> list[bool]:
 def stage_graphs(
     extractor: Extractor,
     exits: Sequence[Exit],
-    heads: Sequence[HeadGraph],
-    blends: Sequence[bool],
+    endings: Sequence[Ending],
     class_count: int,
     confidence: str,
 ) -> list[onnx.ModelProto]:
     restarts, graphs = [*from_image(exits), True], []
-    for index, (exit, head) in enumerate(zip(exits, heads, strict=True)):
+    for index, (exit, ending) in enumerate(zip(exits, endings, strict=True)):
         start = None if restarts[index] else exits[index - 1].cut
         graph = Slice(extractor.network(exit.precision), exit.size, start, exit.cut)
-        scores = head(graph, graph.features(exit.cut, extractor.pooling))
-        hands_over = not restarts[index + 1]
-        graphs.append(
-            finish_stage(graph, scores, class_count, confidence, hands_over, blends[index])
-        )
+        _finish(graph, graph.features(exit.cut, extractor.pooling), ending, confidence)
+        per_class = [graph.batch, class_count]
+        inputs = [
+            graph.input,
+            *[tensor_type(EARLIER_SCORES, np.float32, per_class)] * ending.blends,
+        ]
+        outputs = [
+            tensor_type(SCORES, np.float32, per_class),
+            tensor_type(CONFIDENCE, np.float32, [graph.batch]),
+        ]
+        if not restarts[index + 1]:
+            outputs.append(graph.hand_over())
+        graphs.append(graph.model(inputs, outputs))
     return graphs
 
 
-def share_weights(graphs: Sequence[onnx.ModelProto], folder: Path) -> None:
-    """Move the graphs' large tensors into the folder's weights file, each distinct one once."""
+def _finish(graph: Slice, features: str, ending: Ending, measure: str) -> None:
+    scores = ending.head(graph, features)
+    if ending.blends:
+        own = graph.op("Mul", scores, graph.constant(1 - BLEND))
+        scores = graph.op("Add", own, graph.op("Mul", EARLIER_SCORES, graph.constant(BLEND)))
+    confidence = CONFIDENCE_GRAPHS[measure](graph, scores)
+    if ending.familiarity:
+        confidence = with_familiarity(graph, ending.familiarity, features, scores, confidence)
+    graph.op("Identity", scores, name=SCORES)
+    graph.op("Identity", confidence, name=CONFIDENCE)
+
+
+def share_weights(graphs: Iterable[onnx.ModelProto], folder: Path) -> list[bytes]:
+    """Serialise graphs, with their large tensors in the folder's weights file, each only once."""
     offsets: dict[bytes, int] = {}
     with (folder / WEIGHTS).open("wb") as file:
-        for tensor in (tensor for graph in graphs for tensor in graph.graph.initializer):
-            content = onnx.numpy_helper.to_array(tensor).tobytes()
-            if len(content) < _SMALLEST_SHARED:
-                continue
-            digest = hashlib.sha256(content).digest()
-            if digest not in offsets:
-                file.write(bytes(-file.tell() % _ALIGNMENT))
-                offsets[digest] = file.tell()
-                file.write(content)
-            tensor.CopyFrom(
-                onnx.TensorProto(
-                    name=tensor.name, dims=tensor.dims, data_type=tensor.data_type, raw_data=b""
-                )
+        return [_without_weights(graph, file, offsets) for graph in graphs]
+
+
+def _without_weights(graph: onnx.ModelProto, file: BinaryIO, offsets: dict[bytes, int]) -> bytes:
+    for tensor in graph.graph.initializer:
+        content = onnx.numpy_helper.to_array(tensor).tobytes()
+        if len(content) < _SMALLEST_SHARED:
+            continue
+        digest = hashlib.sha256(content).digest()
+        if digest not in offsets:
+            file.write(bytes(-file.tell() % _ALIGNMENT))
+            offsets[digest] = file.tell()
+            file.write(content)
+        tensor.CopyFrom(
+            onnx.TensorProto(
+                name=tensor.name, dims=tensor.dims, data_type=tensor.data_type, raw_data=b""
             )
-            external_data_helper.set_external_data(tensor, WEIGHTS, offsets[digest], len(content))
-            tensor.ClearField("raw_data")
+        )
+        external_data_helper.set_external_data(tensor, WEIGHTS, offsets[digest], len(content))
+        tensor.ClearField("raw_data")
+    return bytes(graph.SerializeToString())

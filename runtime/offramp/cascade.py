@@ -19,6 +19,7 @@ class Answer(NamedTuple):
     ticket: int
     stage: int  # from 0
     scores: NDArray[np.float32]
+    rejected: bool = False  # it passed no threshold, not even the last
 
 
 class _Waiting(NamedTuple):
@@ -61,8 +62,9 @@ class Cascade:
                 for row, (waiting, value) in enumerate(
                     zip(group, confidence.tolist(), strict=True)
                 ):
-                    if value > threshold:  # Eq. 3
-                        yield Answer(waiting.ticket, stage, scores[row])
+                    passes = value > threshold  # Eq. 3
+                    if passes or queue is queues[-1]:
+                        yield Answer(waiting.ticket, stage, scores[row], not passes)
                     else:
                         survivor = _Waiting(*waiting[:2], (activation, row), scores[row])
                         queues[step + 1].append(survivor)
@@ -70,7 +72,8 @@ class Cascade:
 
 def stages_to_run(stages: Sequence[StageInfo]) -> list[tuple[int, bool, float]]:
     """Each stage worth running, with its threshold: those that can answer, or feed one that can."""
-    route = [(len(stages) - 1, stages[-1].from_image, -math.inf)]
+    last = stages[-1].threshold
+    route = [(len(stages) - 1, stages[-1].from_image, -math.inf if last is None else last)]
     for index, stage in reversed(list(enumerate(stages[:-1]))):
         following = stages[index + 1]
         feeds_next = route[0][0] == index + 1 and (following.blends or not following.from_image)

@@ -21,6 +21,8 @@ class Entry(NamedTuple):
 COMMANDS = {
     "export": Entry("offramp_export.commands", "export", "Make an early-exit model."),
     "exits": Entry("offramp_export.commands", "export", "List where a backbone can be cut."),
+    "kit": Entry("offramp_export.commands", "export", "Write a backbone's parts, to be profiled."),
+    "profile": Entry("offramp.commands", "cpu", "Time a kit here, for an export elsewhere."),
     "calibrate": Entry("offramp_calibrate.commands", "export", "Set new thresholds."),
     "evaluate": Entry("offramp_calibrate.commands", "cpu", "Score a model on labelled images."),
     "predict": Entry("offramp.commands", "cpu", "Classify images."),

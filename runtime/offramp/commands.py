@@ -1,4 +1,4 @@
-"""`offramp predict`, `offramp inspect` and `offramp bench`."""
+"""`offramp predict`, `offramp inspect`, `offramp bench` and `offramp profile`."""
 
 import csv
 import json
@@ -14,11 +14,13 @@ import msgspec
 from offramp.benchmark import benchmark
 from offramp.datasets import find_images, read_dataset
 from offramp.decoding import decode_all
+from offramp.devices import choose_device
 from offramp.errors import DataError, ImageError, UsageError
 from offramp.folder import read_folder
 from offramp.model import load
 from offramp.options import device_options, json_option, model_argument
 from offramp.predictions import Prediction
+from offramp.profiles import profile_kit, read_profile, write_profile
 from offramp.progress import track
 from offramp.terminal import percent, print_model, print_table, printable
 
@@ -35,8 +37,8 @@ _PER_STAGE = (
     "accuracy",
     "milliseconds",
 )
-_PER_MODEL = ("format_version", "export_id", "classes", "alpha", "rule")
-_ESTIMATES = ("estimated_accuracy", "estimated_loss")
+_PER_MODEL = ("format_version", "export_id", "classes", "alpha", "rule", "rejects", "reject_share")
+_ESTIMATES = ("estimated_accuracy", "estimated_loss", "estimated_rejected")
 
 Printer = Callable[[Path, Prediction], object]
 
@@ -83,6 +85,8 @@ def _print_json(path: Path, prediction: Prediction) -> None:
 def _print_text(path: Path, prediction: Prediction) -> None:
     if prediction.error is not None:
         cells = [f"error: {prediction.error}"]
+    elif prediction.reason is not None:
+        cells = [f"rejected: {prediction.reason}"]
     else:
         ranked = prediction.top_k or [(prediction.label, prediction.probability)]
         cells = [cell for label, value in ranked for cell in (str(label), f"{value:.3f}")]
@@ -93,11 +97,12 @@ def _print_text(path: Path, prediction: Prediction) -> None:
 def _csv_printer(top_k: int) -> Printer:
     writer = csv.writer(sys.stdout, lineterminator="\n")
     others = [f"{name}_{rank}" for rank in range(2, top_k + 1) for name in ("label", "probability")]
-    writer.writerow(["path", "label", "probability", "exit", "error", *others])
+    writer.writerow(["path", "label", "probability", "exit", "error", "reason", *others])
 
     def write(path: Path, p: Prediction) -> None:
         rest = [cell for pair in p.top_k[1:] for cell in pair] or [""] * len(others)
-        writer.writerow(map(_as_text, [str(path), p.label, p.probability, p.exit, p.error, *rest]))
+        cells = [str(path), p.label, p.probability, p.exit, p.error, p.reason, *rest]
+        writer.writerow(map(_as_text, cells))
 
     return write
 
@@ -165,3 +170,28 @@ def bench_command(
         "({device}, {threads} threads).\nA batch of {batch_size}: median {median_batch_ms:.2f} ms, "
         "99th percentile {p99_batch_ms:.2f} ms.".format(**result)
     )
+
+
+@click.command("profile")
+@click.argument("kit", type=Path)
+@click.option("--out", required=True, type=Path, metavar="FILE.json", help="The file to write.")
+@device_options(planning=True)
+def profile_command(
+    kit: Path, out: Path, device: str, threads: int | None, batch_size: int | None
+) -> None:
+    """Time the parts that `offramp kit` wrote, for `offramp export --profile` to plan from."""
+    if out.exists() and out.stat().st_size:
+        try:
+            is_profile = read_profile(out).machine is not None
+        except DataError:
+            is_profile = False
+        if not is_profile:
+            raise UsageError(f"{out} is not a profile, so it is left alone. Choose another --out.")
+    out.parent.mkdir(parents=True, exist_ok=True)
+    profile = profile_kit(kit, choose_device(device, threads, batch_size or 1))
+    write_profile(out, profile)
+    rows = [
+        [str(min(lane.size)), lane.precision, f"{lane.milliseconds / profile.batch_size:.2f}"]
+        for lane in profile.lanes
+    ]
+    print_table(["px", "precision", "ms an image, whole"], rows)

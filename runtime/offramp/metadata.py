@@ -45,6 +45,8 @@ class Origin(msgspec.Struct, frozen=True):
     seed: int
     offramp_version: str
     keeps_head: bool = False  # whether the last exit is the user's own classifier
+    fine_tuned: bool = False
+    profile: str | None = None  # the machine that the plan is for, if it was another
     backbone_milliseconds: float = 0  # an image, through the whole network in FP32
     model_milliseconds: float = 0  # and through the chain, as it was exported
 
@@ -59,6 +61,8 @@ class StageInfo(msgspec.Struct, frozen=True, kw_only=True):
     batchable: bool  # false where the backbone only computes one image at a time
     origin: Origin
     rule: str
+    rejects: bool = False  # whether the last stage has a threshold too
+    reject_share: float | None = None  # of known images; None if the rule sets that threshold
 
     # This stage's own.
     stage: int  # from 1
@@ -75,7 +79,8 @@ class StageInfo(msgspec.Struct, frozen=True, kw_only=True):
     alpha: float = 0
     estimated_accuracy: float = 0  # of the whole model, out of fold
     estimated_loss: float = 0  # of the whole model against the reference
-    threshold: float | None = None  # None lets no image leave, except at the last stage
+    estimated_rejected: float = 0  # the share of labelled images
+    threshold: float | None = None  # None lets no image leave, or at the last stage every one
     temperature: Annotated[float, msgspec.Meta(gt=0)] = 1
     share: float = 0  # of the calibration images that left here
     accuracy: float | None = None  # on those images, out of fold

@@ -18,7 +18,7 @@ from offramp.executors import StageOutput, open_executor, run_every_stage
 from offramp.folder import read_folder, stage_path
 from offramp.images import ImageSource, read_image
 from offramp.metadata import known_image
-from offramp.predictions import Prediction, softmax
+from offramp.predictions import Prediction, rejection_reason, softmax
 
 
 class Model:
@@ -93,6 +93,9 @@ class Model:
         best = int(answer.scores.argmax())
         ranking = np.argsort(-answer.scores, kind="stable")[:top_k].tolist() if top_k > 0 else ()
         ranked = tuple((self.classes[index], float(probabilities[index])) for index in ranking)
+        if answer.rejected:
+            reason = rejection_reason(self.stages[-1])
+            return Prediction(exit=answer.stage + 1, top_k=ranked, reason=reason)
         return Prediction(self.classes[best], float(probabilities[best]), answer.stage + 1, ranked)
 
     def every_stage(self, images: list[NDArray[np.uint8]]) -> Iterator[StageOutput]:

@@ -6,23 +6,32 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from offramp.metadata import StageInfo
+
 
 @dataclass(frozen=True, slots=True)
 class Prediction:
-    """An answer, or for an image that could not be read only an `error`."""
+    """An answer. A rejected image has a `reason` instead, and an unreadable one an `error`."""
 
     label: str | None = None
     probability: float | None = None  # that the label is right; it means the same at every exit
     exit: int | None = None  # from 1
     top_k: tuple[tuple[str, float], ...] = ()  # labels and probabilities, likeliest first
     error: str | None = None
+    reason: str | None = None
 
     def as_dict(self) -> dict[str, Any]:
         if self.error is not None:
             return {"error": self.error}
         fields = {"label": self.label, "probability": self.probability, "exit": self.exit}
+        if self.reason is not None:
+            fields["reason"] = self.reason
         ranked = [{"label": label, "probability": value} for label, value in self.top_k]
         return {**fields, "top_k": ranked} if ranked else fields
+
+
+def rejection_reason(last: StageInfo) -> str:
+    return "no exit is confident" if last.reject_share is None else "unlike every known class"
 
 
 def softmax(scores: NDArray[np.floating], temperature: float) -> NDArray[np.floating]:

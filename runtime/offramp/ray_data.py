@@ -19,6 +19,7 @@ _FIELDS = [
     ("probability", pa.float64()),
     ("exit", pa.int32()),
     ("error", pa.string()),
+    ("reason", pa.string()),
 ]
 _TOP_K = ("top_k", pa.list_(pa.struct(_FIELDS[:2])))
 

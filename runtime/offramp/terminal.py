@@ -51,6 +51,10 @@ def print_model(stages: Sequence[StageInfo], with_speed: bool = True) -> None:
         f"Estimated loss: {100 * first.estimated_loss:.2f} points against "
         f"{printable(origin.reference)}; alpha {first.alpha:g}, rule {printable(first.rule)}."
     )
+    if first.rejects:
+        print(f"Rejected, and counted as wrong: {first.estimated_rejected:.2%} of known images.")
+    if origin.profile:
+        print(f"Planned for {printable(origin.profile)}; `offramp bench` times it there.")
     if with_speed:
         print(
             f"Speed-up at export: {origin.backbone_milliseconds / origin.model_milliseconds:.1f}× "
@@ -61,6 +65,6 @@ def print_model(stages: Sequence[StageInfo], with_speed: bool = True) -> None:
 
 
 def _threshold(stage: StageInfo) -> str:
-    if stage.stage == stage.stage_count:
-        return "-"
-    return "closed" if stage.threshold is None else f"{stage.threshold:.3f}"
+    if stage.threshold is None:
+        return "-" if stage.stage == stage.stage_count else "closed"
+    return f"{stage.threshold:.3f}"

@@ -66,3 +66,12 @@ def test_the_users_classifier_ends_every_plan_unblended():
     pool = [candidate(64, 1, 12, 1), candidate(224, 1, 8, 20, is_classifier=True)]
     exits, plan = best_plan(pool, 1)
     assert (exits, plan.blends) == ([0, 1], [False, False])
+
+
+def test_a_rule_with_no_promise_does_not_pick_a_useless_exit():
+    useless, reference = candidate(64, 1, 0, 1), candidate(224, 1, 8, 20)
+    answers = reference.scores.argmax(axis=1)
+    planner = Planner(
+        Evidence(LABELS, np.arange(3000), answers, [], True), reference, "fixed", 0.01
+    )
+    assert planner.search([useless, reference])[0].exits == (reference,)

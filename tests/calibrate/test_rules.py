@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from offramp_calibrate.evidence import UNKNOWN, Evidence, Outcomes, route
 from offramp_calibrate.probabilities import fit_temperature, top_probability
 from offramp_calibrate.promise import Promise, images_needed
-from offramp_calibrate.rules import RULES, eq4
+from offramp_calibrate.rules import RULES, eq4, rule_named
 from offramp_calibrate.settings import explain_shortage, find_thresholds
 
 
@@ -163,3 +163,36 @@ def test_temperature_recovers_true_probabilities(classes):
     assert top_probability(exit, classes, temperature).mean() == pytest.approx(
         right.mean(), abs=0.01
     )
+
+
+def by_hand(rule, wrong, alpha):
+    """A hundred images of falling confidence. Returns how many pass the first exit."""
+    labels = np.arange(100) % 3
+    answers = labels.copy()
+    answers[wrong] = (answers[wrong] + 1) % 3
+    heights = np.linspace(8, 1, 100)[:, None]
+    exits = [Outcomes.of(np.eye(3)[a] * heights, RULES[rule].confidence) for a in (answers, labels)]
+    thresholds = RULES[rule].thresholds(
+        Evidence(labels, np.arange(100), labels, exits, True), alpha
+    )
+    return np.count_nonzero(route(exits, thresholds)[0] == 0)
+
+
+def test_the_flat_rule_counts_errors_among_all_images():
+    assert by_hand("flat", [10, 20, 30, 40], 0.02) == 30
+
+
+def test_cascaded_inference_counts_errors_among_those_that_pass():
+    """One error in the surest 50 is 2%, though it was more on the way there."""
+    assert by_hand("cascaded", [10, 60, 61], 0.02) == 60
+
+
+@pytest.mark.parametrize("rule", ["branchynet", "cdl"])
+def test_a_common_threshold_loses_at_most_alpha(rule):
+    assert by_hand(rule, [10, 20, 30, 40], 0.02) == 30
+
+
+def test_the_fixed_rule_takes_the_papers_threshold_or_the_users():
+    evidence = simulate(np.arange(30) % 3, [1, 2, 3])
+    assert rule_named("fixed").thresholds(evidence, 0.5) == [0.06, 0.06]
+    assert rule_named("fixed=-0.5").thresholds(evidence, 0.5) == [-0.5, -0.5]

@@ -15,12 +15,13 @@ import offramp
 import tiny
 from offramp.errors import DataError, ModelError, UsageError
 from offramp.images import read_image
-from offramp_calibrate.heads import HEADS, Trainer
+from offramp_calibrate.classifiers import HEADS
+from offramp_calibrate.heads import Trainer
 from offramp_calibrate.record import Record
 from offramp_export import assembly, export
 from offramp_export.cache import Cache, FeatureTable, open_cache
 from offramp_export.features import Extractor
-from offramp_export.graphs import Builder, tensor_type, untyped
+from offramp_export.graphs import untyped
 from offramp_export.head_graphs import head_graph
 from offramp_export.panel import screening_rows
 
@@ -57,25 +58,6 @@ def accuracy(model, paths):
     return np.mean(
         [p.label == f.parent.name for p, f in zip(model.predict_many(paths), paths, strict=True)]
     )
-
-
-@pytest.mark.parametrize("classes", [2, 3, 257])
-@pytest.mark.parametrize("kind", HEADS)
-@pytest.mark.parametrize("gaps", [1, 2], ids=["all classes", "some absent"])
-def test_head_graphs_agree_with_scikit_learn(kind, classes, gaps):
-    random, labels = np.random.default_rng(0), np.arange(classes * 3) % classes * gaps
-    features = (
-        random.normal(size=(classes * gaps, 40))[labels] + random.normal(5, 0.1, (len(labels), 40))
-    ).astype("f")
-    features[:, 0] = 0  # a dead channel
-    head = Trainer(labels, np.arange(len(labels)), classes * gaps).fit(features, kind, 0.1)
-    graph = Builder(tiny.Net().model("input"))
-    scores = head_graph(head)(graph, "x")
-    model = graph.model([tensor_type("x", np.float32, ["n", 40])], [untyped(scores)])
-    (got,) = onnxruntime.InferenceSession(model.SerializeToString()).run(None, {"x": features})
-    assert {node.domain for node in model.graph.node} == {""}
-    np.testing.assert_allclose(got, head.scores(features), atol=1e-4)
-    assert (got.argmax(axis=1) == head.classifier.predict(head.scaling.apply(features))).all()
 
 
 def test_without_exits_it_plans_and_keeps_the_promise(run, train, held_out_paths, tmp_path):

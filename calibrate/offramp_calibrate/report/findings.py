@@ -4,9 +4,10 @@ from collections import Counter
 from typing import NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
 from offramp_calibrate.evaluation import class_accuracies
-from offramp_calibrate.evidence import Floats, Integers
+from offramp_calibrate.evidence import UNKNOWN, Floats, Integers
 
 
 class ClassResult(NamedTuple):
@@ -39,7 +40,7 @@ def class_results(labels: Integers, answers: Integers, last_answers: Integers) -
 
 def confusions(labels: Integers, answers: Integers) -> list[Confusion]:
     """Each pair of a label and a wrong answer, the commonest first."""
-    sizes, wrong = np.bincount(labels).tolist(), answers != labels
+    sizes, wrong = np.bincount(labels).tolist(), _is_mistake(labels, answers)
     pairs = Counter(zip(labels[wrong].tolist(), answers[wrong].tolist(), strict=True))
     found = [Confusion(*pair, count, count / sizes[pair[0]]) for pair, count in pairs.items()]
     return sorted(found, key=lambda confusion: (-confusion.images, -confusion.share))
@@ -47,5 +48,10 @@ def confusions(labels: Integers, answers: Integers) -> list[Confusion]:
 
 def mistakes(labels: Integers, answers: Integers, probabilities: Floats) -> list[int]:
     """The rows with a wrong answer, the most confident first."""
-    wrong: list[int] = np.flatnonzero(answers != labels).tolist()
+    wrong: list[int] = np.flatnonzero(_is_mistake(labels, answers)).tolist()
     return sorted(wrong, key=lambda row: -probabilities[row])
+
+
+def _is_mistake(labels: Integers, answers: Integers) -> NDArray[np.bool_]:
+    """A rejected image has no answer to be wrong."""
+    return np.asarray((answers != labels) & (answers != UNKNOWN))

@@ -10,6 +10,7 @@ from offramp.benchmark import benchmark
 from offramp.folder import CALIBRATION
 from offramp.terminal import percent, printable
 from offramp_calibrate.evaluation import Evaluation, macro_accuracy, score_every_exit
+from offramp_calibrate.evidence import route
 from offramp_calibrate.record import Record
 from offramp_calibrate.report import figures, findings
 from offramp_calibrate.report.tradeoff import mean_time, sweep
@@ -31,7 +32,8 @@ def render(evaluation: Evaluation) -> str:
     points, last_answers = [], answers
     if len(stages) > 1:
         exits = score_every_exit(model, evaluation.pictures)
-        last_answers = exits[-1].answers
+        last = stages[-1].threshold
+        last_answers = route(exits[-1:], [] if last is None else [last])[1]
         if (model.folder / CALIBRATION).exists():
             calibration = Record.load(model.folder, stages[0]).evidence
             points = sweep(stages, calibration, exits, labels, stage_times)

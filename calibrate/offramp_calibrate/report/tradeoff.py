@@ -1,19 +1,17 @@
 """What other alphas would do to the evaluated images, without running the model for each."""
 
-import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
-from msgspec.structs import replace
 
 from offramp.cascade import stages_to_run
 from offramp.metadata import StageInfo
 from offramp_calibrate.evaluation import macro_accuracy
 from offramp_calibrate.evidence import Evidence, Integers, Outcomes, route, shares
 from offramp_calibrate.promise import Promise
-from offramp_calibrate.rules import RULES
-from offramp_calibrate.settings import find_thresholds
+from offramp_calibrate.rules import rule_named
+from offramp_calibrate.settings import model_thresholds, with_thresholds
 
 _ALPHAS = (0.001, 0.002, 0.005, 0.01, 0.02, 0.03, 0.05, 0.1, 0.2)
 
@@ -38,21 +36,17 @@ def sweep(
     Thresholds come from `calibration` alone. `exits` and `labels` only score them.
     """
     rule, own_alpha = stages[0].rule, stages[0].alpha
-    least = Promise(calibration).loss([], [])[1] if RULES[rule].promises else 0
+    least = Promise(calibration).loss([], [])[1] if rule_named(rule).promises else 0
     points = []
     for alpha in sorted({own_alpha, *(alpha for alpha in _ALPHAS if alpha >= least)}):
-        thresholds = find_thresholds(calibration, rule, alpha)
+        thresholds = model_thresholds(calibration, stages[0], alpha)
         leaves, answers = route(exits, thresholds)
-        reset = [
-            replace(stage, threshold=None if threshold == math.inf else threshold)
-            for stage, threshold in zip(stages, [*thresholds, math.inf], strict=True)
-        ]
         points.append(
             Point(
                 alpha,
                 float(np.mean(answers == labels)),
                 macro_accuracy(labels, answers),
-                mean_time(reset, stage_times, leaves),
+                mean_time(with_thresholds(stages, thresholds), stage_times, leaves),
                 shares(leaves, len(stages)).tolist(),
             )
         )

@@ -3,7 +3,7 @@
 import json
 import logging
 import sys
-from contextlib import redirect_stdout, suppress
+from contextlib import AbstractContextManager, redirect_stdout, suppress
 
 import numpy as np
 import onnx
@@ -28,14 +28,22 @@ def convert(spec: str, input_size: Size | None = None) -> onnx.ModelProto:
     as JSON, `offramp.layers` (each Keras layer's channels-first tensor, or null if it has none)
     and, where they are known, `offramp.input_size` and `offramp.normalisation`.
     """
-    for library in ("tensorflow", "tf2onnx"):
-        logging.getLogger(library).setLevel(logging.CRITICAL)
-    with redirect_stdout(sys.stderr), tf.device("/cpu:0"):  # Keras prints its progress bars
-        network = load(spec, input_size)
+    with quiet(), tf.device("/cpu:0"):
+        return convert_network(load(spec, input_size))
+
+
+def convert_network(network: Network) -> onnx.ModelProto:
+    with quiet(), tf.device("/cpu:0"):
         with suppress(BackboneError):  # some layers need to know their size
             if network.size:
                 return _convert(network, size=None)
         return _convert(network, network.size)
+
+
+def quiet() -> AbstractContextManager[object]:
+    for library in ("tensorflow", "tf2onnx"):
+        logging.getLogger(library).setLevel(logging.CRITICAL)
+    return redirect_stdout(sys.stderr)  # Keras prints its progress bars
 
 
 def _convert(network: Network, size: Size | None) -> onnx.ModelProto:

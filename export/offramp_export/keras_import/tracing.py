@@ -31,7 +31,7 @@ def trace(network: Network, size: Size | None) -> tuple[ir.Model, list[str]]:
     recorded: dict[str, Any] = {}
 
     def run(images: Any) -> list[Any]:
-        with _recording(network.layers, recorded):
+        with recording(network.layers, recorded):
             result = network.run(images)
         return [*recorded.values(), result]
 
@@ -47,7 +47,8 @@ def trace(network: Network, size: Size | None) -> tuple[ir.Model, list[str]]:
 
 
 @contextmanager
-def _recording(layers: list[Any], recorded: dict[str, Any]) -> Iterator[None]:
+def recording(layers: list[Any], recorded: dict[str, Any]) -> Iterator[None]:
+    """While a function is traced, note each layer's output under its name."""
     graph = tf.compat.v1.get_default_graph()
 
     def call_and_record(layer: Any, call: Any, /, *args: Any, **kwargs: Any) -> Any:

@@ -145,6 +145,7 @@ class _Service:
         start = time.perf_counter()
         answer = await asyncio.wrap_future(self._batcher.submit(image))
         self._metrics.count_answer(answer.stage, time.perf_counter() - start)
+        self._metrics.rejected.inc(answer.rejected)
         return self._model.describe(answer, top_k)
 
     def _check_model(self, request: Request) -> None:

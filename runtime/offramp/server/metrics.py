@@ -35,6 +35,7 @@ class Metrics:
         self.queued = Gauge(
             "offramp_queued_images", "Images accepted and not yet answered.", registry=registry
         )
+        self.rejected = Counter("offramp_rejected_images", "Images rejected.", registry=registry)
         images = Counter("offramp_images", "Images answered.", ["exit"], registry=registry)
         seconds = Histogram(
             "offramp_image_seconds",

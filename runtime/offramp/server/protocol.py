@@ -28,10 +28,12 @@ class _Output(NamedTuple):
     value: Callable[[Prediction], object]
 
 
+# A tensor holds no null, so a rejected image has an empty label and a probability of 0.
 _OUTPUTS = {
-    "label": _Output("BYTES", 1, lambda p: p.label),
-    "probability": _Output("FP32", 1, lambda p: p.probability),
+    "label": _Output("BYTES", 1, lambda p: p.label or ""),
+    "probability": _Output("FP32", 1, lambda p: p.probability or 0),
     "exit": _Output("INT32", 1, lambda p: p.exit),
+    "reason": _Output("BYTES", 1, lambda p: p.reason or ""),
     "top_labels": _Output("BYTES", 2, lambda p: [label for label, _ in p.top_k]),
     "top_probabilities": _Output("FP32", 2, lambda p: [value for _, value in p.top_k]),
 }
