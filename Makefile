@@ -13,7 +13,7 @@ COMMA := ,
 EXPORT_EXTRAS := export$(if $(filter %.onnx,$(BACKBONE)),,$(COMMA)tensorflow)
 export ORT_DISABLE_TELEMETRY ?= 1
 
-.PHONY: export test test-slow lint dev bench pins
+.PHONY: export test test-slow lint dev bench headline paper peers pins
 
 export: $(BIN)/uv $(if $(filter $(DEMO),$(DATA)),$(DEMO))
 	@$(INSTALL) --editable '.[$(RUNTIME),$(EXPORT_EXTRAS)]'
@@ -35,9 +35,17 @@ lint: dev
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-bench: dev
-	@$(INSTALL) --group bench --group demo
+bench: peers
+	$(BIN)/python -m benchmarks.interfaces $(ARGS)
+
+headline: peers
 	$(BIN)/python -m benchmarks.headline $(ARGS)
+
+paper: peers
+	$(BIN)/python -m benchmarks.paper $(ARGS)
+
+peers: dev
+	@$(INSTALL) --group bench --group demo
 
 dev: $(BIN)/uv
 	@$(INSTALL) --editable '.[$(RUNTIME),export,tensorflow,serve,ray]' --group test --group lint

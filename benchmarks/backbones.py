@@ -30,6 +30,11 @@ def backbone_file(name: str, work: Path) -> Path:
     return path
 
 
+def keras_spec(name: str, work: Path) -> str:
+    """For fine-tuning."""
+    return PRESETS.get(name) or str(backbone_file(name, work).with_suffix(".keras"))
+
+
 def preprocess_of(name: str) -> str | None:
     """The presets bring their own."""
     return "inception" if name == INCEPTION else None

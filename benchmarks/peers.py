@@ -1,7 +1,7 @@
 """What a user would run instead of a cascade: the whole network with a linear head.
 
 Peers are only timed, so their heads hold no fitted weights. Each goes from a decoded image to a
-label, at batch 1, on every core.
+label, at batch 1.
 """
 
 import time
@@ -23,7 +23,9 @@ from offramp_export.slicing import Slice, feature_count
 
 Pixels = NDArray[np.uint8]
 Classify = Callable[[Pixels], object]
+Entrants = Mapping[str, tuple[Classify, Sequence[Pixels]]]
 
+PEER_IMAGES = 24  # a whole network takes as long on one image as on another
 _SETTLING_SECONDS = 0.1  # for the last contender's threads to stop spinning
 
 
@@ -38,13 +40,13 @@ def network_graph(extractor: Extractor, exit: Exit, class_count: int) -> bytes:
     return bytes(model.SerializeToString())
 
 
-def onnx_runtime(graph: bytes, name: str) -> dict[str, Classify]:
+def onnx_runtime(graph: bytes, name: str, threads: int | None = None) -> dict[str, Classify]:
     """With its default options and with Offramp's; the table takes the faster."""
-    options = onnxruntime.SessionOptions()
-    options.intra_op_num_threads = choose_device("cpu").threads
+    options, device = onnxruntime.SessionOptions(), choose_device("cpu", threads)
+    options.intra_op_num_threads = device.threads
     sessions = {
         f"{name}/default": onnxruntime.InferenceSession(graph, options),
-        f"{name}/tuned": open_session(graph, choose_device("cpu")),
+        f"{name}/tuned": open_session(graph, device),
     }
 
     def classifier(session: Any) -> Classify:
@@ -53,41 +55,50 @@ def onnx_runtime(graph: bytes, name: str) -> dict[str, Classify]:
     return {key: classifier(session) for key, session in sessions.items()}
 
 
-def openvino_int8(graph: bytes, images: Sequence[Pixels], saved: Path) -> Classify:
-    """Quantised by NNCF, and compiled for latency."""
+def quantise_for_openvino(graph: bytes, images: Sequence[Pixels], saved: Path) -> Path:
     import nncf
     import openvino
 
-    core = openvino.Core()
     if not saved.exists():
         samples = nncf.Dataset([image[np.newaxis] for image in images])
-        quantised = nncf.quantize(core.read_model(graph), samples, subset_size=len(images))
+        model = openvino.Core().read_model(graph)
+        quantised = nncf.quantize(model, samples, subset_size=len(images))
         openvino.save_model(quantised, saved, compress_to_fp16=False)
-    request = core.compile_model(
-        saved, "CPU", {"PERFORMANCE_HINT": "LATENCY"}
-    ).create_infer_request()
+    return saved
+
+
+def openvino_latency(saved: Path, threads: int | None = None) -> Classify:
+    import openvino
+
+    threads = choose_device("cpu", threads).threads
+    settings = {"PERFORMANCE_HINT": "LATENCY", "INFERENCE_NUM_THREADS": threads}
+    request = openvino.Core().compile_model(saved, "CPU", settings).create_infer_request()
     return lambda image: request.infer([image[np.newaxis]], share_outputs=True)[0].argmax()
 
 
-def race(
-    entrants: Mapping[str, tuple[Classify, Sequence[Pixels]]], rounds: int
-) -> tuple[dict[str, float], dict[str, list[object]]]:
-    """Take turns through each entrant's images; return its mean milliseconds and its answers.
+def race(entrants: Entrants, rounds: int = 6) -> tuple[dict[str, float], dict[str, list[Any]]]:
+    """Each entrant's mean milliseconds, and its answers."""
+    laps, answers = race_laps(entrants, rounds)
+    return {name: float(np.mean(each)) for name, each in laps.items()}, answers
+
+
+def race_laps(
+    entrants: Entrants, rounds: int = 6, warm_up: bool = True
+) -> tuple[dict[str, list[float]], dict[str, list[Any]]]:
+    """Take turns through each entrant's images, and time every one.
 
     Entrants named `NAME/variant` are reported as NAME, by their fastest variant.
     """
-    seconds = dict.fromkeys(entrants, 0.0)
+    laps: dict[str, list[float]] = {name: [] for name in entrants}
     answers: dict[str, list[object]] = {name: [] for name in entrants}
     for turn in range(rounds):
         for name, (classify, images) in entrants.items():
-            share = images[len(images) * turn // rounds : len(images) * (turn + 1) // rounds]
             time.sleep(_SETTLING_SECONDS)
-            classify(images[0])
-            start = time.perf_counter()
-            answers[name] += map(classify, share)
-            seconds[name] += time.perf_counter() - start
-    means: dict[str, float] = {}
-    for name, (_, images) in entrants.items():
-        family = name.partition("/")[0]
-        means[family] = min(means.get(family, np.inf), 1000 * seconds[name] / len(images))
-    return means, answers
+            if warm_up:
+                classify(images[0])
+            for image in images[len(images) * turn // rounds : len(images) * (turn + 1) // rounds]:
+                start = time.perf_counter()
+                answers[name].append(classify(image))
+                laps[name].append(1000 * (time.perf_counter() - start))
+    slowest_first = sorted(laps, key=lambda name: -np.mean(laps[name]))
+    return {name.partition("/")[0]: laps[name] for name in slowest_first}, answers

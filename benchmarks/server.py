@@ -1,4 +1,4 @@
-"""Requests a second of `offramp serve` against the whole FP32 network, and a soak test.
+"""Load for `offramp serve`, and a soak test: no request is lost or mixed up, and memory holds.
 
 The clients share the server's cores, so they are bare sockets on one event loop. They send
 requests that were built beforehand, and the answers are parsed after the clock has stopped.
@@ -7,7 +7,6 @@ requests that were built beforehand, and the answers are parsed after the clock 
 import asyncio
 import json
 import re
-import statistics
 import subprocess
 import sys
 import threading
@@ -25,7 +24,7 @@ import offramp
 from offramp.datasets import read_dataset
 
 HOST = "127.0.0.1"
-ROUNDS = 3  # the two servers take turns, so that a change in the machine's load meets both
+ROUNDS = 3  # the servers take turns, so that a change in the machine's load meets both
 MEMORY_SAMPLES = 20
 ANSWER_SECONDS = 120  # after which a request counts as lost
 PROBABILITY_TOLERANCE = 1e-3  # kernels round differently at different batch sizes
@@ -101,7 +100,8 @@ async def apply_load(
 
 def compare_speed(
     servers: dict[str, Server], requests: Sequence[bytes], count: int, clients: int, seconds: float
-) -> dict[str, Any]:
+) -> dict[str, list[float]]:
+    """Each server's requests a second, in each round."""
     rates: dict[str, list[float]] = {name: [] for name in servers}
     for _ in range(ROUNDS):
         for name, server in servers.items():
@@ -110,9 +110,7 @@ def compare_speed(
             if len(load.answers) != load.sent:
                 raise click.ClickException(f"The {name} answered {len(load.answers)}/{load.sent}.")
             rates[name].append(round(load.sent / load.seconds, 2))
-    medians = {name: statistics.median(values) for name, values in rates.items()}
-    speedup = round(medians["model"] / medians["baseline"], 2)
-    return {"requests_per_second": medians, "rounds": rates, "speedup": speedup}
+    return rates
 
 
 def check_soak(load: Load, expected: Sequence[offramp.Prediction]) -> dict[str, Any]:
@@ -136,22 +134,18 @@ def _agrees(answer: dict[str, Any], expected: offramp.Prediction) -> bool:
 
 @click.command(context_settings={"show_default": True})
 @click.option("--model", required=True)
-@click.option("--baseline", required=True, help="Exported with --exits last --precision fp32.")
-@click.option("--data", required=True, help="Labelled images that neither was fitted on.")
+@click.option("--data", required=True, help="Labelled images that it was not fitted on.")
 @click.option("--images", type=click.IntRange(min=1), default=1000, help="To sample from them.")
 @click.option("--clients", type=click.IntRange(1, 256), default=64)
 @click.option("--requests", "count", type=click.IntRange(min=1), default=20_000, help="To soak.")
-@click.option("--seconds", default=10.0, help="The longest that a timed round sends for.")
 @click.option("--soak-seconds", default=1200.0, help="The longest that the soak sends for.")
 @click.option("--device", default="auto")
 def main(
     model: str,
-    baseline: str,
     data: str,
     images: int,
     clients: int,
     count: int,
-    seconds: float,
     soak_seconds: float,
     device: str,
 ) -> None:
@@ -165,12 +159,9 @@ def main(
     requests = list(map(http_request, files))
     options = ["--device", device]
     with serving(model, options) as ours:
-        with serving(baseline, options) as whole:
-            servers = {"model": ours, "baseline": whole}
-            speed = compare_speed(servers, requests, count, clients, seconds)
         load = uvloop.run(apply_load(ours, requests, count, clients, soak_seconds))
     soak = check_soak(load, expected)
-    print(json.dumps({"images": len(files), "clients": clients, **speed, "soak": soak}, indent=2))
+    print(json.dumps({"images": len(files), "clients": clients, "soak": soak}, indent=2))
     sys.exit(int(soak["sent"] < count or soak["lost"] > 0 or soak["mixed_up"] > 0))
 
 

@@ -63,3 +63,17 @@ def write_list(dataset: Dataset, path: Path) -> Path:
         paths = (image.absolute() for image in dataset.paths)
         writer.writerows(zip(paths, dataset.labels, strict=True))
     return path
+
+
+def some_classes(dataset: Dataset, count: int | None, seed: int = 0) -> Dataset:
+    return of_classes(
+        dataset, np.random.default_rng(seed).permutation(dataset.classes)[:count].tolist()
+    )
+
+
+def of_classes(dataset: Dataset, chosen: Collection[str]) -> Dataset:
+    return subset(dataset, (row for row, label in enumerate(dataset.labels) if label in chosen))
+
+
+def shuffled(dataset: Dataset) -> Dataset:
+    return subset(dataset, np.random.default_rng(0).permutation(len(dataset.paths)))

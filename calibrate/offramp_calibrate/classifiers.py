@@ -5,13 +5,13 @@ from typing import Any, NamedTuple
 
 import numpy as np
 from sklearn.ensemble import RandomForestClassifier
-from sklearn.linear_model import LogisticRegression, RidgeClassifier
+from sklearn.linear_model import LogisticRegression, Ridge, RidgeClassifier
 from sklearn.neighbors import KNeighborsClassifier
 from sklearn.svm import SVC, LinearSVC
 
 from offramp_calibrate.evidence import Floats
 
-LS_SVM = "ls-svm"
+LS_SVM, REGRESSION = "ls-svm", "regression"
 _TREES, _NEIGHBOURS = 100, 5
 _LOGISTIC_C = 100  # unit-length features need large weights to give confident posteriors
 
@@ -69,4 +69,11 @@ HEADS = {
         vote=1 / _NEIGHBOURS,
         stores_images=True,
     ),
+}
+
+# Where a classifier is to be reproduced, the least-squares head learns its scores, not its labels.
+KINDS = HEADS | {
+    REGRESSION: Kind(
+        lambda s: Ridge(s.penalty, solver="cholesky"), lambda ridge, x: np.asarray(ridge.predict(x))
+    )
 }

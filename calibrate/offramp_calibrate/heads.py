@@ -4,60 +4,38 @@ import math
 import warnings
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 from scipy.optimize import minimize_scalar
 from sklearn.exceptions import ConvergenceWarning
 from sklearn.utils.validation import has_fit_parameter
 
-from offramp_calibrate.classifiers import HEADS, LS_SVM, Settings
+from offramp_calibrate.classifiers import KINDS, LS_SVM, REGRESSION, Settings
 from offramp_calibrate.evidence import UNKNOWN, Floats, Integers
 from offramp_calibrate.least_squares import leave_group_out
+from offramp_calibrate.scaling import LINEAR, SCALINGS, Scaling
 
 PENALTIES = (0.1, 0.3, 1.0, 4.0)
 SCREENING_PENALTY = 0.3
 SKLEARN_PENALTY = 0.5  # what scikit-learn's default C = 1 amounts to
-SCALINGS = ("standard-l2", "standard", "l2", "none")
 ABSENT_SCORE = -2.0  # of a class with no training image; targets are ±1
 _FOLDS = 5
-_SCALE_FLOOR = 0.05  # of the mean deviation, so that a nearly dead channel is not blown up
-
-
-class Scaling(NamedTuple):
-    """Standardise, then L2-normalise. A name in SCALINGS says which of the two are done."""
-
-    mean: Floats
-    factor: Floats
-    normalises: bool = True
-
-    @classmethod
-    def of(cls, features: Floats, name: str = SCALINGS[0]) -> "Scaling":
-        if "standard" not in name:
-            return cls(np.zeros_like(features[0]), np.ones_like(features[0]), "l2" in name)
-        deviation = features.std(axis=0)
-        floor = _SCALE_FLOOR * deviation.mean() or 1
-        return cls(features.mean(axis=0), 1 / np.hypot(deviation, floor), "l2" in name)
-
-    def apply(self, features: Floats) -> Floats:
-        scaled = features - self.mean
-        scaled *= self.factor
-        if self.normalises:
-            scaled /= np.sqrt(np.einsum("ij,ij->i", scaled, scaled)).clip(1e-6)[:, np.newaxis]
-        return scaled
+_LOWEST_LOGIT = -20  # under the best; further down, a softmax or a sigmoid has lost its digits
 
 
 @dataclass(frozen=True)
 class Head:
-    kind: str  # a key of HEADS
+    kind: str  # a key of KINDS
     scaling: Scaling
-    classifier: Any  # fitted, on the classes that have images
+    classifier: Any  # fitted
+    present: Integers  # the classes that it scores: those that have images
     class_count: int
 
     def scores(self, features: Floats) -> Floats:
         """Images × classes, even for two classes."""
-        present = HEADS[self.kind].scores(self.classifier, self.scaling.apply(features))
-        return _widen(present, self.classifier.classes_, self.class_count)
+        scores = KINDS[self.kind].scores(self.classifier, self.scaling.apply(features))
+        return _widen(scores, self.present, self.class_count)
 
 
 @dataclass(frozen=True)
@@ -70,18 +48,20 @@ class Trainer:
     balanced: bool = True  # whether every class weighs the same, however few its images
     seed: int = 0
     scaling: str = SCALINGS[0]
+    logits: Floats | None = None  # of the classifier whose answers are the labels
 
     def fit(self, features: Floats, head: str, penalty: float, rows: Any = None) -> Head:
         rows = self._labelled if rows is None else rows
-        scaling, labels = Scaling.of(features[rows], self.scaling), self.labels[rows]
-        class_size = int(np.median(np.unique(labels, return_counts=True)[1]))
-        classifier = HEADS[head].make(Settings(penalty, self.seed, class_size))
+        kind, scaling = self._kind_and_scaling(head, features[rows])
+        present, sizes = np.unique(self.labels[rows], return_counts=True)
+        classifier = KINDS[kind].make(Settings(penalty, self.seed, int(np.median(sizes))))
+        targets = self._targets(rows, present) if kind == REGRESSION else self.labels[rows]
         weights = [self._weights(rows)] if has_fit_parameter(classifier, "sample_weight") else []
         with warnings.catch_warnings():
             warnings.simplefilter("ignore", ConvergenceWarning)  # the held-out scores will tell
             warnings.filterwarnings("ignore", "The number of unique classes")
-            classifier.fit(scaling.apply(features[rows]), labels, *weights)
-        return Head(head, scaling, classifier, self.class_count)
+            classifier.fit(scaling.apply(features[rows]), targets, *weights)
+        return Head(kind, scaling, classifier, present, self.class_count)
 
     def out_of_fold(
         self, features: Floats, head: str, penalties: Sequence[float]
@@ -129,14 +109,33 @@ class Trainer:
         weights = 1 / np.bincount(labels)[labels] if self.balanced else np.ones(len(labels))
         return np.asarray(weights / weights.mean(), np.float32)
 
+    def _kind_and_scaling(self, head: str, features: Floats) -> tuple[str, Scaling]:
+        if head == LS_SVM and self.logits is not None:
+            return REGRESSION, Scaling.of(features, LINEAR)
+        return head, Scaling.of(features, self.scaling)
+
+    def _targets(self, rows: Any, present: Integers) -> Floats:
+        """What least squares aims at: ±1, or the classifier's logits about their mean."""
+        if self.logits is None:
+            return np.where(self.labels[rows, np.newaxis] == present, 1, -1).astype(np.float32)
+        logits = self.logits[rows][:, present]
+        logits = (logits - logits.max(axis=1, keepdims=True)).clip(_LOWEST_LOGIT)
+        return np.asarray(logits - logits.mean(axis=1, keepdims=True))
+
     def _leave_groups_out(self, features: Floats, penalties: Sequence[float]) -> Iterator[Floats]:
-        labels, groups = self.labels[self._labelled], self.groups[self._labelled]
+        rows = self._labelled
+        labels, groups, weights = self.labels[rows], self.groups[rows], self._weights(rows)
         present = np.unique(labels)
-        targets = np.where(labels[:, np.newaxis] == present, 1, -1).astype(np.float32)
-        scaled = Scaling.of(features, self.scaling).apply(features)
-        weights = self._weights(self._labelled)
-        for scores in leave_group_out(scaled, targets, weights, groups, penalties):
-            yield _widen(scores, present, self.class_count)
+        scaled = self._kind_and_scaling(LS_SVM, features)[1].apply(features)
+        # Without its only group, a class would have had no score at all.
+        sources = np.bincount(np.unique([labels, groups], axis=1)[0])
+        alone = np.flatnonzero(sources[labels] == 1)
+        for scores in leave_group_out(
+            scaled, self._targets(rows, present), weights, groups, penalties
+        ):
+            wide = _widen(scores, present, self.class_count)
+            wide[alone, labels[alone]] = ABSENT_SCORE
+            yield wide
 
     def _cross_validate(self, features: Floats, head: str, penalty: float) -> Floats:
         folds = self.folds(_FOLDS)

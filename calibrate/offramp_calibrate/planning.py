@@ -52,7 +52,8 @@ def blend(own: Floats, earlier: Floats) -> Floats:
 
 
 def stage_costs(exits: Exits) -> list[float]:
-    continued = [0, *(a.reach if a.size == b.size else 0 for a, b in pairwise(exits))]
+    lanes = (((a.size, a.precision) == (b.size, b.precision), a.reach) for a, b in pairwise(exits))
+    continued = [0, *(reach * is_same for is_same, reach in lanes)]
     return [exit.reach - done + exit.toll for exit, done in zip(exits, continued, strict=True)]
 
 
@@ -144,4 +145,6 @@ def _neighbours(exits: Exits, pool: Sequence[Candidate]) -> Iterator[Exits]:
 
 
 def _compatible(a: Candidate, b: Candidate) -> bool:
-    return bool(a.size != b.size or (a.precision == b.precision and a.depth != b.depth))
+    """A size has one precision. Only the user's classifier, which stays FP32, may start it over."""
+    may_share = a.precision == b.precision or a.is_classifier or b.is_classifier
+    return bool(a.size != b.size or (may_share and a.depth != b.depth))

@@ -8,6 +8,7 @@ from itertools import starmap, zip_longest
 from pathlib import Path
 
 import numpy as np
+import onnx
 from msgspec.structs import replace
 
 from offramp.executors import open_executor, run_every_stage
@@ -16,7 +17,7 @@ from offramp.metadata import Origin, StageInfo, known_image
 from offramp.profiles import chain
 from offramp.stage_files import write_stage
 from offramp.timing import time_steps
-from offramp_calibrate.classifiers import HEADS
+from offramp_calibrate.classifiers import KINDS
 from offramp_calibrate.evidence import UNKNOWN, Floats
 from offramp_calibrate.heads import Head
 from offramp_calibrate.record import Record
@@ -42,13 +43,7 @@ def write_model(folder: Path, job: Job, choice: Choice) -> tuple[StageInfo, ...]
     checked = job.pictures[:: 1 + len(job.pictures) // _CHECKED_IMAGES]
     fitted = fit_heads(job, choice, exits)
     expected = exit_scores(job, choice, fitted, checked)
-    endings = starmap(
-        Ending, zip_longest(map(head_graph, fitted), choice.blends, choice.familiarity)
-    )
-    confidence = rule_named(parts.rule).confidence
-    graphs = share_weights(
-        stage_graphs(extractor, exits, list(endings), len(classes), confidence), folder
-    )
+    graphs = share_weights(plan_graphs(job, choice, fitted), folder)
     paths = [stage_path(folder, number) for number in range(1, len(exits) + 1)]
     for path, graph in zip(paths, graphs, strict=True):
         path.write_bytes(graph)
@@ -122,10 +117,18 @@ def write_model(folder: Path, job: Job, choice: Choice) -> tuple[StageInfo, ...]
     return stages
 
 
+def plan_graphs(job: Job, choice: Choice, heads: Sequence[Head | None]) -> list[onnx.ModelProto]:
+    endings = starmap(
+        Ending, zip_longest(map(head_graph, heads), choice.blends, choice.familiarity)
+    )
+    confidence = rule_named(job.options.parts.rule).confidence
+    return stage_graphs(job.extractor, choice.exits, list(endings), len(job.classes), confidence)
+
+
 def _tolerance(scores: Floats, head: Head | None) -> float:
     spread = np.std(scores - scores.mean(axis=1, keepdims=True))
     # Any rounding can move one vote from a class to another.
-    vote = HEADS[head.kind].vote * math.sqrt(2 / scores.shape[1]) if head else 0
+    vote = KINDS[head.kind].vote * math.sqrt(2 / scores.shape[1]) if head else 0
     return _TOLERANCE * float(spread) + vote + 1e-4
 
 

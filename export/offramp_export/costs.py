@@ -10,7 +10,7 @@ import onnx
 
 from offramp.devices import Device
 from offramp.profiles import Lane, Part, Profile, time_lanes
-from offramp_calibrate.heads import Scaling
+from offramp_calibrate.scaling import Scaling
 from offramp_export.backbones import Backbone
 from offramp_export.cache import digest_of
 from offramp_export.exits import Exit, lanes_of

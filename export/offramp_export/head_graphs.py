@@ -7,6 +7,7 @@ a score. So their parameters are taken out, and put into operators that give one
 import copy
 import warnings
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -17,7 +18,8 @@ from skl2onnx.common.data_types import FloatTensorType
 
 from offramp_calibrate.classifiers import logit_scale
 from offramp_calibrate.evidence import Floats
-from offramp_calibrate.heads import ABSENT_SCORE, Head, Scaling
+from offramp_calibrate.heads import ABSENT_SCORE, Head
+from offramp_calibrate.scaling import Scaling
 from offramp_export.graphs import ML_DOMAIN, OPSET, Builder
 
 HeadGraph = Callable[[Builder, str], str]
@@ -27,7 +29,7 @@ HeadGraph = Callable[[Builder, str], str]
 def head_graph(head: Head | None) -> HeadGraph:
     if head is None:  # the features are a classifier's own scores
         return lambda graph, features: features
-    classify, present = _LOWERINGS[head.kind](head.classifier), head.classifier.classes_
+    classify, present = _LOWERINGS[head.kind](head.classifier), head.present
 
     def add(graph: Builder, features: str) -> str:
         scores = classify(graph, scaled(graph, features, head.scaling))
@@ -42,6 +44,8 @@ def head_graph(head: Head | None) -> HeadGraph:
 
 
 def scaled(graph: Builder, features: str, scaling: Scaling) -> str:
+    if scaling.squares:
+        features = graph.op("Mul", features, graph.op("Abs", features))
     centred = graph.op("Sub", features, graph.constant(scaling.mean))
     standard = graph.op("Mul", centred, graph.constant(scaling.factor))
     return unit_length(graph, standard) if scaling.normalises else standard
@@ -56,9 +60,9 @@ def affine(graph: Builder, rows: str, weights: Floats, intercepts: Floats) -> st
     return graph.op("Gemm", rows, graph.constant(weights), graph.constant(intercepts), transB=1)
 
 
-def _linear(classifier: Any, factor: float = 1) -> HeadGraph:
+def _linear(classifier: Any, factor: float = 1, op_type: str = "LinearClassifier") -> HeadGraph:
     """For two classes the node holds a row for each, the first being the second's negative."""
-    values = _attributes(_converted(classifier), "LinearClassifier")
+    values = _attributes(_converted(classifier), op_type)
     intercepts = factor * values["intercepts"]
     weights = factor * values["coefficients"].reshape(len(intercepts), -1)
     return lambda graph, features: affine(graph, features, weights, intercepts)
@@ -174,6 +178,7 @@ _LOWERINGS: dict[str, Callable[[Any], HeadGraph]] = {
     "ls-svm": _linear,
     "linear-svm": _linear,
     "logistic": _logistic,
+    "regression": partial(_linear, op_type="LinearRegressor"),
     "rbf-svm": _rbf_svm,
     "random-forest": _forest,
     "knn": _nearest_neighbours,

@@ -9,8 +9,8 @@ from typing import Any, NamedTuple, get_args
 from offramp.errors import UsageError
 from offramp.images import Fit
 from offramp_calibrate.classifiers import HEADS, LS_SVM
-from offramp_calibrate.heads import SCALINGS
 from offramp_calibrate.rules import RULES, rule_named
+from offramp_calibrate.scaling import SCALINGS
 from offramp_calibrate.settings import check_alpha
 from offramp_export.preprocessing import PRESETS
 

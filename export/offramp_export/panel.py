@@ -10,9 +10,10 @@ from offramp.progress import track
 from offramp_calibrate.duplicates import find_groups, likely_classes
 from offramp_calibrate.evaluation import macro_accuracy
 from offramp_calibrate.evidence import UNKNOWN, Evidence, Floats, Integers, Outcomes
-from offramp_calibrate.heads import Scaling, Trainer
+from offramp_calibrate.heads import Trainer
 from offramp_calibrate.rules import rule_named
 from offramp_calibrate.samples import outlines_of
+from offramp_calibrate.scaling import Scaling
 from offramp_export.cuts import evenly_spaced
 from offramp_export.exits import Exit
 from offramp_export.jobs import Job
@@ -45,8 +46,9 @@ class Panel:
         groups = find_groups(self.classes, outlines_of(pictures), named, features)
         if not job.classifier:
             _check_testable(labels, groups)
+        logits = extractor.read(job.classifier, pictures) if job.classifier else None
         self.trainer = Trainer(
-            labels, groups, len(job.classes), not options.keep_head, options.seed
+            labels, groups, len(job.classes), not options.keep_head, options.seed, logits=logits
         )
         # The heads have as good as seen an unlabelled near-duplicate of a labelled image.
         counted = (labels != UNKNOWN) | ~np.isin(groups, groups[labels != UNKNOWN])

@@ -75,8 +75,9 @@ def _screen(job: Job, panel: Panel) -> Scores:
     has_choice = has_more or images + 1e-6 >= images_needed(2, job.options.alpha)
     others = other_lanes(job.extractor.backbone, job.named, job.options.min_size)
     others = others if has_choice or job.named else []
-    # A size has one precision, and the user's classifier stays as it is.
-    convertible = others if job.classifier else [*_reference_lane(job), *others]
+    convertible = [*_reference_lane(job), *others]
+    if job.classifier:  # it stays as it is, and so do the exits that were named on the way to it
+        convertible = others if job.named else [*others, *_reference_lane(job)[:-1]]
 
     if job.options.parts.precision != "auto":
         score(convertible, job.options.parts.precision)

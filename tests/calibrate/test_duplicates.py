@@ -3,8 +3,8 @@ from PIL import Image
 
 from offramp_calibrate.duplicates import find_groups, likely_classes
 from offramp_calibrate.evidence import UNKNOWN
-from offramp_calibrate.heads import Scaling
 from offramp_calibrate.samples import outline_of
+from offramp_calibrate.scaling import Scaling
 
 RANDOM = np.random.default_rng(0)
 

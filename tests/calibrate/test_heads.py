@@ -81,3 +81,19 @@ def test_two_folds_are_a_stratified_half():
     labels = np.repeat([0, 1, 2], [2, 5, 30])
     folds = Trainer(labels, np.arange(37), 3).folds(2)
     assert np.bincount(labels[folds == 0]).tolist() == [1, 3, 15]
+
+
+def test_a_classifier_is_learnt_from_its_logits_and_a_class_seen_once_is_not_credited():
+    random = np.random.default_rng(0)
+    averages = random.uniform(0, 2, (200, 12)).astype("f")
+    logits = averages @ random.normal(size=(12, 5)).astype("f")
+    logits[:, 4] += np.sort(logits[:, :4].max(axis=1) - logits[:, 4])[:2].mean()
+    labels = logits.argmax(axis=1)
+    trainer = Trainer(labels, np.arange(200), 5, balanced=False, logits=logits)
+    (scores,) = trainer.out_of_fold(np.sqrt(averages), LS_SVM, [0.01])
+    wrong = scores.argmax(axis=1) != labels
+    assert labels[wrong].tolist() == [4]
+    assert (
+        trainer.fit(np.sqrt(averages), LS_SVM, 0.01).scores(np.sqrt(averages)).argmax(axis=1)
+        == labels
+    ).all()

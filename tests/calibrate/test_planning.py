@@ -75,3 +75,9 @@ def test_a_rule_with_no_promise_does_not_pick_a_useless_exit():
         Evidence(LABELS, np.arange(3000), answers, [], True), reference, "fixed", 0.01
     )
     assert planner.search([useless, reference])[0].exits == (reference,)
+
+
+def test_int8_may_go_before_the_users_classifier_which_then_starts_over():
+    pool = [candidate(224, 1, 12, 10, "int8"), candidate(224, 2, 8, 20, is_classifier=True)]
+    assert stage_costs(tuple(pool)) == pytest.approx([10.1, 20.1])
+    assert best_plan(pool, 1)[0] == [0, 1]

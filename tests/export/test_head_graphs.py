@@ -9,8 +9,9 @@ import offramp
 import tiny
 from offramp_calibrate.classifiers import HEADS
 from offramp_calibrate.evidence import CONFIDENCES, Outcomes
-from offramp_calibrate.heads import SCALINGS, Trainer
+from offramp_calibrate.heads import Trainer
 from offramp_calibrate.rules import RULES
+from offramp_calibrate.scaling import SCALINGS
 from offramp_export import export
 from offramp_export.confidence_graphs import CONFIDENCE_GRAPHS
 from offramp_export.graphs import Builder, tensor_type, untyped

@@ -1,0 +1,80 @@
+"""A backbone on a data set, split as in the paper: so many images a class, the rest for test."""
+
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from functools import cache
+from pathlib import Path
+from typing import Any, NamedTuple, TypeVar
+
+import click
+
+from benchmarks.backbones import backbone_file, keras_spec, preprocess_of
+from benchmarks.results import Results
+from benchmarks.splits import some_classes, splits, write_list
+from offramp.datasets import Dataset, read_dataset
+from offramp.metadata import Recipe
+from offramp_export.backbones import load_backbone
+from offramp_export.jobs import Job
+from offramp_export.options import Options, parse_size
+from offramp_export.pipeline import open_job
+from offramp_export.preprocessing import make_recipe
+
+Command = TypeVar("Command", bound=Callable[..., Any])
+
+
+class Case(NamedTuple):
+    data: str  # the option that gives its folder
+    each: int  # training images a class
+    backbone: str
+    exits: str | None = None
+    size: int | None = None  # in place of the backbone's own
+    classes: int | None = None  # drawn at random, in place of all
+    fine_tune: bool = False
+
+
+class Workshop:
+    """The folders that the benchmarks read and write."""
+
+    def __init__(self, work: Path, data: Mapping[str, str | None]) -> None:
+        self.work, self.data, self.results = work, data, Results(work)
+
+    def split(self, case: Case, seed: int) -> tuple[Dataset, Dataset]:
+        folder = self.data[case.data]
+        if folder is None:
+            raise click.UsageError(f"This needs --{case.data}.")
+        dataset = some_classes(read_dataset(folder, "fit"), case.classes)
+        return splits(dataset, case.each, seed + 1, _recipe(case.backbone, case.size, self.work))[
+            -1
+        ]
+
+    @contextmanager
+    def open(self, case: Case, seed: int, name: str, **more: Any) -> Iterator[tuple[Job, Dataset]]:
+        """The export's job, and the test images. Both lists are left beside `work/name-seed`."""
+        train, test = self.split(case, seed)
+        write_list(test, self.work / f"{name}-{seed}.test.csv")
+        listed = write_list(train, self.work / f"{name}-{seed}.train.csv")
+        spec = (keras_spec if case.fine_tune else backbone_file)(case.backbone, self.work)
+        more |= {"exits": case.exits, "input_size": case.size, "fine_tune": case.fine_tune}
+        options = Options(preprocess=preprocess_of(case.backbone), device="cpu", **more)
+        with open_job(spec, listed, options) as job:
+            yield job, test
+
+
+@cache
+def _recipe(backbone: str, size: int | None, work: Path) -> Recipe:
+    loaded = load_backbone(backbone_file(backbone, work), parse_size(size))
+    return make_recipe(loaded, preprocess_of(backbone))
+
+
+def workshop_options(command: Command) -> Command:
+    folder = click.Path(exists=True, file_okay=False)
+    for option in (
+        click.option("--work", type=Path, default=Path("build/benchmarks"), help="For all output."),
+        click.option("--terriers", type=folder, help="Stanford Dogs' terriers, or 61+ a class."),
+        click.option("--caltech", type=folder, help="Caltech-101, or any folders of 31+ images."),
+    ):
+        command = option(command)
+    return command
+
+
+split_option = click.option("--split", "seeds", multiple=True, type=int, default=(0, 1, 2))

@@ -1,0 +1,107 @@
+"""Whole commands, each in a process of its own."""
+
+import os
+import shutil
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+
+import numpy as np
+
+from benchmarks.interfaces.fixtures import CELLS_TRAINED, Fixtures
+from benchmarks.results import Result
+
+Command = Sequence[object]
+
+_OFFRAMP = (sys.executable, "-m", "offramp")
+_FOLDER_IMAGES, _STARTS = 1000, 7
+
+
+def _script(name: str, *arguments: object) -> Command:
+    return sys.executable, Path(__file__).parents[1] / "scripts" / f"with_{name}.py", *arguments
+
+
+def run_in_turn(
+    commands: Mapping[str, Command], rounds: int = 1, first_line: bool = False, **environment: str
+) -> dict[str, float]:
+    """The median milliseconds of each, to its end or to its first line of output."""
+    laps: dict[str, list[float]] = {name: [] for name in commands}
+    for name, command in [*commands.items()] * rounds:
+        start = time.perf_counter()
+        with subprocess.Popen(
+            list(map(str, command)), stdout=subprocess.PIPE, env=os.environ | environment
+        ) as process:
+            assert process.stdout
+            process.stdout.readline()
+            first = time.perf_counter()
+            process.stdout.read()
+        if process.returncode:
+            raise subprocess.CalledProcessError(process.returncode, process.args)
+        laps[name].append(1000 * ((first if first_line else time.perf_counter()) - start))
+    return {name: float(np.median(each)) for name, each in laps.items()}
+
+
+def _predictors(fixtures: Fixtures, model: Path, classes: int, folder: Path) -> dict[str, Command]:
+    return {
+        "Offramp": (*_OFFRAMP, "predict", model, folder),
+        "ORT FP32": _script("onnx_runtime", fixtures.peer(classes), folder),
+        "OpenVINO INT8": _script("openvino", fixtures.openvino_peer(classes), folder),
+    }
+
+
+def start_up(fixtures: Fixtures) -> Iterator[tuple[str, Result]]:
+    folder = fixtures.folder("caltech", fixtures.test.paths[:1])
+    times = run_in_turn(_predictors(fixtures, fixtures.model, 102, folder), _STARTS, True)
+    yield "process start to first label", {name: [each] for name, each in times.items()}
+
+
+def folders(fixtures: Fixtures) -> Iterator[tuple[str, Result]]:
+    """Milliseconds an image, start-up included."""
+    caltech = fixtures.folder("caltech", fixtures.test.paths[:_FOLDER_IMAGES])
+    cells = fixtures.folder("cells", fixtures.cells[1].paths[: _FOLDER_IMAGES // 4])
+    for title, model, classes, folder in (
+        ("Caltech-101 JPEGs", fixtures.model, 102, caltech),
+        ("solar-cell PNGs", fixtures.cells_model, 2, cells),
+        ("12-megapixel JPEGs", fixtures.model, 102, fixtures.photos),
+    ):
+        commands, count = _predictors(fixtures, model, classes, folder), len([*folder.iterdir()])
+        if folder == fixtures.photos:
+            commands["OpenVINO INT8, reduced decoding"] = (*commands.pop("OpenVINO INT8"), "draft")
+        times = run_in_turn(commands)
+        yield f"the command on {count} {title}", {name: [x / count] for name, x in times.items()}
+
+
+def exporting(fixtures: Fixtures) -> Iterator[tuple[str, Result]]:
+    """The peer fits a head on the last layer. To change alpha, there is only a second export."""
+    train, rest = fixtures.cells
+    peer = _script("scikit_learn", fixtures.peer(2048), train)  # it has as many outputs as features
+    new = fixtures.folder("cells", rest.paths[: _FOLDER_IMAGES // 4])
+    with tempfile.TemporaryDirectory() as scratch:
+        out = Path(scratch, "model")
+        export = (
+            *_OFFRAMP,
+            "export",
+            "--backbone",
+            fixtures.backbone,
+            "--data",
+            train,
+            "--out",
+            out,
+        )
+        cache = str(Path(scratch, "cache"))
+        times = run_in_turn({"Offramp": export, "a LinearSVC script": peer}, OFFRAMP_CACHE=cache)
+        yield f"export, {CELLS_TRAINED} images", {name: [each] for name, each in times.items()}
+        if not (fixtures.work / "cells").exists():  # the other parts need it too
+            shutil.copytree(out, fixtures.work / "cells")
+        for title, option in (
+            ("another alpha", ("--alpha", 0.02)),
+            ("250 new images", ("--unlabelled", new)),
+        ):
+            commands = {"Offramp": (*_OFFRAMP, "calibrate", out, *option)}
+            if option[0] == "--alpha":
+                commands["export from the cache"] = (*export, *option)
+            times = run_in_turn(commands, OFFRAMP_CACHE=cache)
+            yield f"calibrate, {title}", {name: [each] for name, each in times.items()}

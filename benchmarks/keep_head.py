@@ -1,0 +1,118 @@
+"""--keep-head with no labels: the answers that change, and the speed, for two ResNet-50s.
+
+Thirty images a class train the softmax head that a user would bring. The others are shuffled: half
+are the unlabelled production images, and half stay unseen.
+"""
+
+import tempfile
+from collections.abc import Sequence
+from pathlib import Path
+
+import click
+import numpy as np
+import onnx
+from huggingface_hub import hf_hub_download
+from safetensors.numpy import load_file
+from sklearn.linear_model import LogisticRegression
+
+import offramp
+from benchmarks.backbones import PRESETS, backbone_file
+from benchmarks.cases import Workshop, workshop_options
+from benchmarks.headline import CASES
+from benchmarks.peers import PEER_IMAGES, onnx_runtime, race
+from benchmarks.splits import shuffled
+from offramp.devices import choose_device
+from offramp.executors import IMAGE
+from offramp.images import read_image
+from offramp.metadata import Recipe
+from offramp.progress import track
+from offramp.sessions import open_session
+from offramp_calibrate.evidence import Floats
+from offramp_export import export
+from offramp_export.exits import Exit
+from offramp_export.graphs import Builder, tensor_type
+from offramp_export.head_graphs import affine
+from offramp_export.jobs import Job
+
+Dense = tuple[Floats, Floats]
+
+
+def classifier(backbone: Path, heads: Sequence[Dense], recipe: Recipe | None) -> onnx.ModelProto:
+    """The backbone with softmax heads. Given a recipe, it takes pixels."""
+    source = onnx.load(backbone)
+    graph, inputs = Builder(source, prefix="classifier"), list(source.graph.input)
+    if recipe:
+        centred = graph.op("Sub", graph.cast(IMAGE, np.float32), graph.constant(recipe.mean))
+        graph.op("Div", centred, graph.constant(recipe.std), name=inputs[0].name)
+        inputs = [tensor_type(IMAGE, np.uint8, [1, *recipe.size, 3])]
+    graph.nodes.extend(source.graph.node)
+    average = graph.op("ReduceMean", source.graph.output[0].name, graph.integers(1, 2), keepdims=0)
+    outputs = (graph.op("Softmax", affine(graph, average, *head)) for head in heads)
+    model = graph.model(
+        inputs, [tensor_type(name, np.float32, ["batch", "classes"]) for name in outputs]
+    )
+    model.metadata_props.extend(source.metadata_props)
+    return model
+
+
+def trained_head(job: Job) -> Dense:
+    backbone = job.extractor.backbone
+    last = Exit(backbone.cuts[-1], backbone.size)
+    job.extractor.extract([last], job.pictures)
+    averages = job.extractor.read(last, job.pictures)[:, : last.cut.shape[0]] ** 2  # of their roots
+    fitted = LogisticRegression(max_iter=1000).fit(averages, job.labels)
+    return fitted.coef_, fitted.intercept_
+
+
+def stock_head() -> Dense:
+    weights = load_file(
+        hf_hub_download(PRESETS["resnet50"].removeprefix("hf://"), "model.safetensors")
+    )
+    return weights["fc.weight"], weights["fc.bias"]
+
+
+def measure(shop: Workshop) -> None:
+    work, backbone = shop.work, backbone_file("resnet50", shop.work)
+    with shop.open(CASES["resnet50"], 0, "resnet50") as (job, rest):
+        heads, recipe = {"own": trained_head(job), "stock": stock_head()}, job.extractor.recipe
+    paths = shuffled(rest).paths
+    production, unseen = paths[::2], [read_image(path, recipe.size) for path in paths[1::2]]
+    both = classifier(backbone, list(heads.values()), recipe).SerializeToString()
+    session = open_session(both, choose_device("cpu"))
+    truths = [
+        [output.argmax() for output in session.run(None, {IMAGE: image[np.newaxis]})]
+        for image in track(unseen, "The classifiers' answers", len(unseen))
+    ]
+    for (name, head), truth in zip(heads.items(), np.transpose(truths), strict=True):
+        file, folder = work / f"resnet50-{name}.onnx", work / f"keep-head-{name}"
+        onnx.save(classifier(backbone, [head], None), file)
+        with tempfile.TemporaryDirectory() as links:
+            for number, path in enumerate(production):
+                Path(links, f"{number}{path.suffix}").symlink_to(path.absolute())
+            stages = export(file, None, folder, keep_head=True, unlabelled=links, device="cpu")
+        peers = onnx_runtime(classifier(backbone, [head], recipe).SerializeToString(), "ORT FP32")
+        entrants = {key: (peer, unseen[:PEER_IMAGES]) for key, peer in peers.items()}
+        times, answers = race(
+            {"Offramp": (offramp.load(folder, "cpu").predict, unseen), **entrants}
+        )
+        given, exits = np.array([(int(p.label), p.exit) for p in answers["Offramp"]]).T
+        result = {
+            "changed": float(np.mean(given != truth)),
+            "speed_up": times["ORT FP32"] / times["Offramp"],
+            "ms": times,
+            "unlabelled": len(production),
+            "unseen": len(unseen),
+            "plan": [f"{stage.exit} ({stage.precision})" for stage in stages],
+            "shares": [round(float(np.mean(exits == stage.stage)), 3) for stage in stages],
+        }
+        shop.results.put(folder.name, 0, result)
+
+
+@click.command(help=__doc__)
+@workshop_options
+def main(work: Path, **data: str | None) -> None:
+    measure(Workshop(work, data))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,119 @@
+"""The paper's method with one head: each exit alone, and the cascade under some rules."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from functools import partial
+from types import SimpleNamespace
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from benchmarks.cases import Case
+from benchmarks.peers import Classify, Pixels, race
+from benchmarks.results import Result
+from offramp.cascade import Cascade
+from offramp.executors import open_executor
+from offramp_calibrate.evaluation import macro_accuracy
+from offramp_calibrate.evidence import Integers, route
+from offramp_calibrate.heads import Head
+from offramp_calibrate.rules import rule_named
+from offramp_calibrate.samples import Picture, class_numbers, pixels_of
+from offramp_export.assembly import plan_graphs
+from offramp_export.costs import blank_stages
+from offramp_export.exits import Exit, parse_exits
+from offramp_export.jobs import Job, exit_outcomes, exit_scores, fit_heads
+from offramp_export.paper import choose_as_paper
+from offramp_export.stages import from_image
+
+_CASCADE_IMAGES, _SINGLE_IMAGES, _ROUNDS = 40, 6, 2
+
+
+class Run(NamedTuple):
+    case: Case
+    head: str = "linear-svm"
+    rules: tuple[str, ...] = ()  # they share a confidence measure
+    scaling: str = "standard-l2"
+    only: str | None = None  # one of the case's exits
+    timed: bool = True
+
+    @property
+    def name(self) -> str:
+        parts = [*self.case, self.head, *self.rules[:1], self.scaling, self.only]
+        return "-".join(str(part).replace(",", "+") for part in parts if part)
+
+
+class Cell(NamedTuple):
+    """Some of a run's exits, as a cascade."""
+
+    exits: Sequence[int]
+    thresholds: Sequence[float]
+    leaves: Integers
+    answers: Integers
+
+
+def measure(run: Run, job: Job, test: Sequence[Picture], timed: bool) -> Result:
+    """Accuracy is from the features that every export checks its stages against."""
+    options = replace(
+        job.options, head=run.head, rule=next(iter(run.rules), None), scaling=run.scaling
+    )
+    extractor = job.extractor.with_pooling(options.parts.pooling)
+    named = parse_exits(extractor.backbone, run.only) if run.only else job.named
+    job = replace(job, options=options, extractor=extractor, named=named)
+    choice = choose_as_paper(job)
+    heads = fit_heads(job, choice, choice.exits)
+    outcomes = exit_outcomes(job, choice, exit_scores(job, choice, heads, test), test)
+
+    cells = {
+        f"exit {index + 1}": Cell([index], [], *route([each], []))
+        for index, each in enumerate(outcomes)
+    }
+    for rule in run.rules:
+        thresholds = rule_named(rule).thresholds(choice.evidence, options.alpha)
+        cells[rule] = Cell(range(len(named)), thresholds, *route(outcomes, thresholds))
+    labels = class_numbers([picture.label for picture in test], job.classes)
+    result: Result = {}
+    for name, cell in cells.items():
+        shares = np.bincount(cell.leaves, minlength=len(cell.exits)) / len(test)
+        result[name] = {"macro": macro_accuracy(labels, cell.answers), "shares": shares.tolist()}
+    if timed:
+        backbone = extractor.backbone
+        whole = _chain(
+            job,
+            blank_stages(
+                extractor.with_pooling("average"),
+                [Exit(backbone.cuts[-1], backbone.size)],
+                len(job.classes),
+            ),
+            [True],
+            [],
+        )
+        for name, cell in cells.items():
+            exits = [choice.exits[index] for index in cell.exits]
+            part = replace(choice, exits=exits, blends=[False] * len(exits))
+            own: list[Head | None] = [heads[index] for index in cell.exits]
+            chain = _chain(job, plan_graphs(job, part, own), from_image(exits), cell.thresholds)
+            images = list(_sample(job, test, cell))
+            entrants = {"Offramp": (chain, images), "ORT FP32": (whole, images[:_SINGLE_IMAGES])}
+            result[name]["ms"] = race(entrants, _ROUNDS)[0]
+    return result
+
+
+def _chain(
+    job: Job, graphs: Sequence[Any], restarts: Sequence[bool], thresholds: Sequence[float]
+) -> Classify:
+    """The runtime's own loop over the real stages, short of a folder on disk."""
+    executor = open_executor([graph.SerializeToString() for graph in graphs], job.device)
+    stage = partial(SimpleNamespace, blends=False)
+    stages: list[Any] = [
+        stage(from_image=restart, threshold=threshold)
+        for restart, threshold in zip(restarts, [*thresholds, None], strict=True)
+    ]
+    cascade = Cascade(executor, stages, 1)
+    return lambda image: list(cascade.run([{0: image}]))
+
+
+def _sample(job: Job, test: Sequence[Picture], cell: Cell) -> Iterator[Pixels]:
+    """Test images that leave at each exit in the same shares as all of them do."""
+    count = _CASCADE_IMAGES if cell.thresholds else _SINGLE_IMAGES
+    rows = np.argsort(cell.leaves)[((np.arange(count) + 0.5) * len(test) / count).astype(int)]
+    return pixels_of([test[row] for row in rows], job.extractor.recipe, job.device)
