@@ -27,6 +27,7 @@ class Candidate:
     reach: float  # the backbone's time from the image to the cut
     toll: float  # the time of the head and the hand-over
     is_classifier: bool = False  # the user's own, whose scores stay as they are
+    may_end: bool = True  # whether it may be a plan's last exit
 
 
 Exits = tuple[Candidate, ...]
@@ -109,8 +110,8 @@ class Planner:
         return self._priced[exits, blended]
 
     def _cost(self, plan: Plan) -> float:
-        if self._reference.is_classifier and plan.exits[-1] is not self._reference:
-            return math.inf  # only it knows the classes that the images never showed
+        if not plan.exits[-1].may_end:
+            return math.inf
         evidence = self.evidence(plan, kept_scores=2)
         promise, early = Promise(evidence), evidence.exits[:-1]
         if promise.loss([], [])[1] > self._alpha:

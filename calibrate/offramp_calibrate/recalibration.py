@@ -30,7 +30,13 @@ from offramp_calibrate.samples import (
     outlines_of,
     read_pictures,
 )
-from offramp_calibrate.settings import calibrated, check_alpha, explain_shortage, find_thresholds
+from offramp_calibrate.settings import (
+    calibrated,
+    check_alpha,
+    explain_rule,
+    explain_shortage,
+    find_thresholds,
+)
 
 log = logging.getLogger(__name__)
 
@@ -60,6 +66,8 @@ def calibrate(
             record = _with_pictures(record, opened, pictures)
         if rule_named(stages[0].rule).promises:
             _check_reach(record.evidence, stages, alpha)
+        elif "=" in stages[0].rule or stages[0].rule == "fixed":
+            log.warning("The threshold is fixed, so it stays. Export with another --threshold.")
         elif unlabelled is not None:
             log.warning(
                 "The rule %s needs labels, so unlabelled images change nothing.", stages[0].rule
@@ -70,6 +78,7 @@ def calibrate(
             write_stage(stage_path(draft, stage.stage), graph, stage)
         shutil.copyfile(folder / WEIGHTS, draft / WEIGHTS)
         record.save(draft, stages[0].export_id)
+    explain_rule(stages[0])
     return stages
 
 

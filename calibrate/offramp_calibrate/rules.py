@@ -83,12 +83,14 @@ def _share_of_passing(errors: Integers, alpha: float) -> int:
 def _common(evidence: Evidence, alpha: float) -> list[float]:
     """One threshold, lowered for as long as accuracy stays within alpha of the last exit's."""
     exits, labelled = evidence.exits, evidence.labels != UNKNOWN
+    if len(exits) == 1:  # nothing to compare with, but it may have to reject
+        return _by_errors(_share_of_all)(evidence, alpha)
 
     def accuracy(threshold: float) -> float:
         answers = route(exits, [threshold] * (len(exits) - 1))[1]
         return float(np.mean((answers == evidence.labels)[labelled]))
 
-    confidences = np.concatenate([exit.confidence for exit in exits[:-1] or exits])
+    confidences = np.concatenate([exit.confidence for exit in exits[:-1]])
     trials = np.quantile(confidences, np.linspace(1, 0, _COMMON_TRIALS), method="nearest").tolist()
     least = accuracy(math.inf) - alpha - 1e-9
     too_low = next((i for i, each in enumerate(trials) if accuracy(each) < least), len(trials))

@@ -20,6 +20,7 @@ from offramp_calibrate.rules import rule_named
 log = logging.getLogger(__name__)
 
 _FEWEST_FOR_TEMPERATURE = 30
+_MANY_REJECTED = 0.2
 _ROUNDING = 1e-5  # more than float32 moves a sum of vote shares, and less than any vote
 
 
@@ -106,6 +107,20 @@ def explain_shortage(evidence: Evidence, exits: int, alpha: float) -> None:
         math.ceil(len(set(evidence.groups)) * (need / have - 1) - 1e-6),
         f", or use --alpha {looser:g}" if looser < 1 else "",
     )
+
+
+def explain_rule(stage: StageInfo) -> None:
+    """Say where a rule that promises nothing has come out badly."""
+    if not rule_named(stage.rule).promises and stage.estimated_loss > stage.alpha:
+        log.warning(
+            "The rule %s does not bound the loss, and here it is %.1f points, more than alpha.",
+            *(stage.rule, 100 * stage.estimated_loss),
+        )
+    if stage.reject_share is None and stage.estimated_rejected > _MANY_REJECTED:
+        log.warning(
+            "This rule rejects %.0f%% of your own images. --reject-share sets that share instead.",
+            100 * stage.estimated_rejected,
+        )
 
 
 def _temperature(evidence: Evidence, leaves: Integers, index: int, stage: StageInfo) -> float:

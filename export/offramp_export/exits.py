@@ -1,7 +1,7 @@
 """An exit: a cut, at an input size, in a precision."""
 
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import groupby
 
 from offramp.errors import UsageError
@@ -26,6 +26,11 @@ class Exit:
 
     def __str__(self) -> str:
         return f"{self.name} ({self.precision})"
+
+
+def pooled_for(backbone: Backbone, exit: Exit) -> Exit:
+    """The exit itself or, for a classifier, whose scores say little of a stranger, its input."""
+    return exit if exit.cut.gives == "features" else replace(exit, cut=backbone.cuts[-1])
 
 
 def lanes_of(exits: Iterable[Exit]) -> list[list[Exit]]:

@@ -6,6 +6,7 @@ a score. So their parameters are taken out, and put into operators that give one
 
 import copy
 import warnings
+from collections import defaultdict
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -132,12 +133,19 @@ def _forest(classifier: Any) -> HeadGraph:
 
     Trees have no standard operator, so on a GPU this node runs on the host.
     """
-    values = _attributes(_converted(classifier, zipmap=False), "TreeEnsembleClassifier")
     is_binary = len(classifier.classes_) == 2  # then only the second class has weights
-    kept = is_binary | (values["class_weights"] != 0)
-    trees = {name: each.tolist() for name, each in values.items() if name.startswith("nodes_")}
-    for name in ("ids", "nodeids", "treeids", "weights"):
-        trees[f"target_{name}"] = values[f"class_{name}"][kept].tolist()
+    trees: dict[str, Any] = defaultdict(list)
+    # One tree at a time: skl2onnx lists every class at every leaf, and nearly all are zero.
+    for number, tree in enumerate(classifier.estimators_):
+        values = _attributes(_converted(tree, zipmap=False), "TreeEnsembleClassifier")
+        values["nodes_treeids"][:] = values["class_treeids"][:] = number
+        values["class_weights"] /= len(classifier.estimators_)
+        kept = is_binary | (values["class_weights"] != 0)
+        for name, each in values.items():
+            if name.startswith("nodes_"):
+                trees[name] += each.tolist()
+            elif name.startswith("class_"):
+                trees[name.replace("class", "target")] += each[kept].tolist()
     trees["n_targets"] = 1 if is_binary else len(classifier.classes_)
 
     def add(graph: Builder, features: str) -> str:

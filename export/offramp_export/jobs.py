@@ -13,7 +13,7 @@ from offramp_calibrate.planning import blend
 from offramp_calibrate.rules import rule_named
 from offramp_calibrate.samples import Picture
 from offramp_export.costs import Cost
-from offramp_export.exits import Exit
+from offramp_export.exits import Exit, pooled_for
 from offramp_export.features import Extractor
 from offramp_export.options import Options
 
@@ -72,13 +72,19 @@ def exit_scores(
     return scores
 
 
+def pooled_features(job: Job, exit: Exit, pictures: Sequence[Picture]) -> Floats:
+    pooled = pooled_for(job.extractor.backbone, exit)
+    job.extractor.extract([pooled], pictures)
+    return job.extractor.read(pooled, pictures)
+
+
 def exit_outcomes(
     job: Job, choice: Choice, scores: Sequence[Floats], pictures: Sequence[Picture]
 ) -> list[Outcomes]:
     """`exit_scores`, with the confidence that each stage should give."""
     outcomes = [Outcomes.of(each, rule_named(job.options.parts.rule).confidence) for each in scores]
     for index, measure in enumerate(choice.familiarity):
-        own, features = outcomes[index], job.extractor.read(choice.exits[index], pictures)
+        own, features = outcomes[index], pooled_features(job, choice.exits[index], pictures)
         familiarity = measure.weigh(own.scores[:, 0], likeness_to(measure.centres, features))
         outcomes[index] = replace(own, confidence=measure.confidence(own.confidence, familiarity))
     return outcomes

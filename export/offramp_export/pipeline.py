@@ -19,7 +19,7 @@ from offramp_calibrate.evidence import UNKNOWN, Integers
 from offramp_calibrate.publishing import check_target, publishing
 from offramp_calibrate.rules import rule_named
 from offramp_calibrate.samples import Picture, class_numbers, read_pictures
-from offramp_calibrate.settings import explain_shortage
+from offramp_calibrate.settings import explain_rule, explain_shortage
 from offramp_export.assembly import write_model
 from offramp_export.backbones import Backbone, load_backbone
 from offramp_export.cache import open_cache
@@ -57,6 +57,7 @@ def export(
         with publishing(Path(out)) as draft:
             stages = write_model(draft, job, choice)
     _explain(job, choice)
+    explain_rule(stages[0])
     return stages
 
 
@@ -179,6 +180,8 @@ def _explain(job: Job, choice: Choice) -> None:
                 "be estimated. Add images from another source.",
                 job.classes[label],
             )
+    if job.tuned_on:
+        log.info("Fine-tuning takes half of the labelled images; only the others count below.")
     if rule_named(job.options.parts.rule).promises:
         explain_shortage(choice.evidence, max(2, len(choice.exits)), job.options.alpha)
         if choice.reference.precision != "fp32":

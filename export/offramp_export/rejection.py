@@ -14,7 +14,7 @@ from offramp_calibrate.evidence import UNKNOWN, Floats
 from offramp_calibrate.familiarity import early_gate, fit_familiarity, refusal_threshold
 from offramp_calibrate.promise import images_needed
 from offramp_calibrate.samples import read_pictures
-from offramp_export.jobs import Choice, Job, exit_outcomes, exit_scores, fit_heads
+from offramp_export.jobs import Choice, Job, exit_outcomes, exit_scores, fit_heads, pooled_features
 
 _GRAINS = (1, 2, 4, 8, 16, 32, 64, 128)  # cells a side
 
@@ -29,12 +29,12 @@ def refusing_strangers(job: Job, choice: Choice, share: float) -> Choice:
     known = evidence.labels != UNKNOWN  # there may be strangers among the unlabelled
     if known.sum() < (needed := images_needed(1, share)):
         raise DataError(
-            f"To refuse at most {share:.1%} of the known images takes {needed} of them to test on, "
-            f"and there are {known.sum()}. Add labelled images, or raise --reject-share."
+            f"To refuse at most {share:.1%} of the known images takes {needed} of them, "
+            f"and there are {known.sum()} to spare. Add labelled images, or raise --reject-share."
         )
     measures, values = [], []
     for exit, outcomes in zip(choice.exits, evidence.exits, strict=True):
-        features, best = job.extractor.read(exit, job.pictures), outcomes.scores[:, 0]
+        features, best = pooled_features(job, exit, job.pictures), outcomes.scores[:, 0]
         measure, familiarity = fit_familiarity(choice.trainer, features, choice.rows, best)
         measures.append(measure)
         values.append(familiarity)

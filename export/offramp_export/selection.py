@@ -21,6 +21,7 @@ log = logging.getLogger(__name__)
 
 _SCREENING_IMAGES = 3200
 _FINAL_PLANS, _FINAL_REFERENCES = 8, 3
+_REFUSING_DEPTH = 0.8
 _HARMLESS_LOSS = 0.02  # past this, FP32 is screened at every size beside the fast precision
 
 Scores = Mapping[Exit, Scored]
@@ -44,9 +45,14 @@ def choose_fastest(job: Job) -> Choice:
 
     if job.options.parts.head != LS_SVM:
         # Other heads are too slow to screen with, so they take over the exits and their penalties.
-        finalists = [*best.exits, best.reference, *_fallback(job, scores)]
+        finalists = [
+            *best.exits,
+            best.reference,
+            _references(job, scores)[0],
+            *_fallback(job, scores),
+        ]
         scores = panel.score(job.options.parts.head, _own_penalties(scores, finalists))
-        best = next(_choices(job, panel, scores, costs))
+        best = next(_choices(job, panel, scores, costs, job.options.parts.head))
     return replace(best, screened=screened)
 
 
@@ -99,15 +105,25 @@ def _screen(job: Job, panel: Panel) -> Scores:
 
 
 def _choices(
-    job: Job, panel: Panel, scores: Scores, costs: Mapping[Exit, Cost]
+    job: Job, panel: Panel, scores: Scores, costs: Mapping[Exit, Cost], head: str = LS_SVM
 ) -> Iterator[Choice]:
     """Plans that keep the promise, fastest first.
 
     If a precision was demanded and none does, the reference is taken in that precision.
     """
     parts = job.options.parts
+    # A threshold that the user gave for their head means nothing on another's scores.
+    rule = parts.rule if head == parts.head else parts.rule.partition("=")[0]
     candidates = {
-        e: Candidate(e.size, e.cut.position, e.precision, s.scores, *costs[e], e == job.classifier)
+        e: Candidate(
+            e.size,
+            e.cut.position,
+            e.precision,
+            s.scores,
+            *costs[e],
+            e == job.classifier,
+            _may_end(job, e),
+        )
         for e, s in scores.items()
     }
     exit_of = {candidate: exit for exit, candidate in candidates.items()}
@@ -120,7 +136,7 @@ def _choices(
     for reference in [_references(job, scores)[0], *_references(job, scores, parts.precision)[:1]]:
         evidence = panel.evidence(scores[reference])
         planner = Planner(
-            evidence, candidates[reference], parts.rule, job.options.alpha, vets=not job.named
+            evidence, candidates[reference], rule, job.options.alpha, vets=not job.named
         )
         if job.named:
             plans = planner.rank(_in_every_precision(job.named, allowed))
@@ -147,8 +163,16 @@ def _references(job: Job, scores: Scores, precision: str = "fp32") -> list[Exit]
     if job.classifier:
         return [job.classifier]
     exits = in_precisions(job.named[-1:] or _reference_lane(job), [precision])
-    scored = [exit for exit in exits if exit in scores]
+    scored = [exit for exit in exits if exit in scores and _may_end(job, exit)]
     return sorted(scored, key=lambda exit: (-scores[exit].accuracy, scores[exit].misfit))
+
+
+def _may_end(job: Job, exit: Exit) -> bool:
+    if job.classifier:  # only it knows the classes that the images never showed
+        return exit == job.classifier
+    if job.options.refused_share and not job.named:  # a shallow exit can be blind to strangers
+        return exit.size == job.extractor.backbone.size and exit.cut.work >= _REFUSING_DEPTH
+    return True
 
 
 def _fallback(job: Job, scores: Scores) -> list[Exit]:

@@ -14,7 +14,7 @@ from offramp.folder import WEIGHTS
 from offramp_calibrate.familiarity import Familiarity
 from offramp_calibrate.planning import BLEND
 from offramp_export.confidence_graphs import CONFIDENCE_GRAPHS, with_familiarity
-from offramp_export.exits import Exit
+from offramp_export.exits import Exit, pooled_for
 from offramp_export.features import Extractor
 from offramp_export.graphs import tensor_type
 from offramp_export.head_graphs import HeadGraph
@@ -48,7 +48,9 @@ def stage_graphs(
     for index, (exit, ending) in enumerate(zip(exits, endings, strict=True)):
         start = None if restarts[index] else exits[index - 1].cut
         graph = Slice(extractor.network(exit.precision), exit.size, start, exit.cut)
-        _finish(graph, graph.features(exit.cut, extractor.pooling), ending, confidence)
+        cuts = (exit.cut, pooled_for(extractor.backbone, exit).cut)
+        features = {cut: graph.features(cut, extractor.pooling) for cut in dict.fromkeys(cuts)}
+        _finish(graph, features[cuts[0]], features[cuts[1]], ending, confidence)
         per_class = [graph.batch, class_count]
         inputs = [
             graph.input,
@@ -64,14 +66,14 @@ def stage_graphs(
     return graphs
 
 
-def _finish(graph: Slice, features: str, ending: Ending, measure: str) -> None:
+def _finish(graph: Slice, features: str, pooled: str, ending: Ending, measure: str) -> None:
     scores = ending.head(graph, features)
     if ending.blends:
         own = graph.op("Mul", scores, graph.constant(1 - BLEND))
         scores = graph.op("Add", own, graph.op("Mul", EARLIER_SCORES, graph.constant(BLEND)))
     confidence = CONFIDENCE_GRAPHS[measure](graph, scores)
     if ending.familiarity:
-        confidence = with_familiarity(graph, ending.familiarity, features, scores, confidence)
+        confidence = with_familiarity(graph, ending.familiarity, pooled, scores, confidence)
     graph.op("Identity", scores, name=SCORES)
     graph.op("Identity", confidence, name=CONFIDENCE)
 

@@ -4,6 +4,7 @@ import os
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import contextmanager
 from itertools import islice
 from typing import TypeVar
 
@@ -38,15 +39,27 @@ def decode_all(
         snapshot = pixels if isinstance(pixels, ImageError) else pixels.copy()
         return lambda: snapshot
 
-    pool = ThreadPoolExecutor(threads, "offramp-decode")
-    pending: deque[Callable[[], Decoded]] = deque()
-    try:
-        for source in sources:
-            pending.append(start(source))
-            if len(pending) >= ahead:
-                yield pending.popleft()()
-        while pending:
+    with workers(threads, "offramp-decode") as pool:
+        yield from collect(map(start, sources), ahead)
+
+
+def collect(started: Iterable[Callable[[], T]], ahead: int) -> Iterator[T]:
+    """The results of work in the order it was started, with at most `ahead` pieces under way."""
+    pending: deque[Callable[[], T]] = deque()
+    for result in started:
+        pending.append(result)
+        if len(pending) >= ahead:
             yield pending.popleft()()
+    while pending:
+        yield pending.popleft()()
+
+
+@contextmanager
+def workers(threads: int, name: str) -> Iterator[ThreadPoolExecutor]:
+    """A pool that drops its waiting work when the reader stops."""
+    pool = ThreadPoolExecutor(threads, name)
+    try:
+        yield pool
     finally:
         pool.shutdown(cancel_futures=True)
 

@@ -1,8 +1,10 @@
 """An exported model, opened for prediction."""
 
 import os
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import suppress
 from dataclasses import replace
+from functools import cached_property
 from itertools import chain, islice
 from pathlib import Path
 from typing import Any
@@ -11,7 +13,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from offramp.cascade import Answer, Batch, Cascade
-from offramp.decoding import Decoded, batched, decode_all
+from offramp.decoding import Decoded, batched, collect, decode_all, workers
 from offramp.devices import Device, choose_device
 from offramp.errors import ImageError, ModelError, OfframpError, UsageError
 from offramp.executors import StageOutput, open_executor, run_every_stage
@@ -19,6 +21,8 @@ from offramp.folder import read_folder, stage_path
 from offramp.images import ImageSource, read_image
 from offramp.metadata import known_image
 from offramp.predictions import Prediction, rejection_reason, softmax
+
+_SHORT_STREAM = 128  # images; a longer one repays opening a second set of sessions
 
 
 class Model:
@@ -55,10 +59,37 @@ class Model:
             raise UsageError("predict_many takes a list or stream of images; for one, use predict.")
         size, threads = self.device.batch_size, self.device.threads
         decoded = decode_all(images, self.recipe, threads, ahead=2 * size if size > 1 else 1)
-        done: dict[int, Prediction] = {}
-        due = 0
+        if self.device.kind == "cpu" and min(size, threads) > 1:
+            yield from self._in_order(islice(decoded, _SHORT_STREAM), top_k)
+            yield from self._side_by_side(decoded, top_k)
+        else:
+            yield from self._in_order(decoded, top_k)
 
-        def in_order() -> Iterator[Prediction]:
+    def _side_by_side(self, decoded: Iterable[Decoded], top_k: int) -> Iterator[Prediction]:
+        """Small stages keep cores busier with a batch for each than with a share of every batch."""
+
+        def start(batch: list[Decoded]) -> Callable[[], list[Prediction]]:
+            return pool.submit(list, self._on_one_thread._in_order(batch, top_k)).result
+
+        threads = self.device.threads
+        with workers(threads, "offramp-stream") as pool:
+            batches = batched(decoded, self.device.batch_size)
+            yield from chain.from_iterable(collect(map(start, batches), ahead=2 * threads))
+
+    @cached_property
+    def _on_one_thread(self) -> "Model":
+        """Sessions take their thread count when they open. The folder may be another by now."""
+        with suppress(OfframpError, OSError):
+            twin = Model(self.folder, replace(self.device, threads=1))
+            if twin.stages == self.stages:
+                return twin
+        return self
+
+    def _in_order(self, decoded: Iterable[Decoded], top_k: int) -> Iterator[Prediction]:
+        size, due = self.device.batch_size, 0
+        done: dict[int, Prediction] = {}
+
+        def ready() -> Iterator[Prediction]:
             nonlocal due
             while due in done:
                 due += 1
@@ -80,8 +111,8 @@ class Model:
             stretch = chain([first], islice(tickets, size * self._executor.patience - 1))
             for answer in self.answers(readable(stretch)):
                 done[answer.ticket] = self.describe(answer, top_k)
-                yield from in_order()
-            yield from in_order()
+                yield from ready()
+            yield from ready()
 
     def answers(self, batches: Iterable[Batch]) -> Iterator[Answer]:
         """The cascade itself: raw scores of decoded images, each as soon as it leaves."""

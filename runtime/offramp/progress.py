@@ -1,24 +1,21 @@
 """Progress of long work, on standard error."""
 
 import logging
+import sys
 import time
 from collections.abc import Iterable, Iterator
 from typing import TypeVar
 
-from rich.console import Console
-from rich.progress import MofNCompleteColumn, Progress
-
 T = TypeVar("T")
 
 log = logging.getLogger(__name__)
-console = Console(stderr=True)
 
 _SECONDS_A_LINE = 15
 
 
 def track(items: Iterable[T], title: str, total: int) -> Iterator[T]:
     """Yield `items` under a bar or, where standard error is a log, with a line now and then."""
-    if not console.is_terminal:
+    if not sys.stderr.isatty():
         due = time.monotonic() + _SECONDS_A_LINE
         for done, item in enumerate(items):
             if time.monotonic() > due:
@@ -26,6 +23,10 @@ def track(items: Iterable[T], title: str, total: int) -> Iterator[T]:
                 due = time.monotonic() + _SECONDS_A_LINE
             yield item
         return
+    from rich.console import Console  # only now, as it would slow every start
+    from rich.progress import MofNCompleteColumn, Progress
+
+    console = Console(stderr=True)
     columns = (*Progress.get_default_columns(), MofNCompleteColumn())
     with Progress(
         *columns, console=console, transient=True, redirect_stdout=False, refresh_per_second=4

@@ -63,7 +63,7 @@ def test_two_middling_exits_blend_into_a_last_one():
 
 
 def test_the_users_classifier_ends_every_plan_unblended():
-    pool = [candidate(64, 1, 12, 1), candidate(224, 1, 8, 20, is_classifier=True)]
+    pool = [candidate(64, 1, 12, 1, may_end=False), candidate(224, 1, 8, 20, is_classifier=True)]
     exits, plan = best_plan(pool, 1)
     assert (exits, plan.blends) == ([0, 1], [False, False])
 
@@ -78,6 +78,9 @@ def test_a_rule_with_no_promise_does_not_pick_a_useless_exit():
 
 
 def test_int8_may_go_before_the_users_classifier_which_then_starts_over():
-    pool = [candidate(224, 1, 12, 10, "int8"), candidate(224, 2, 8, 20, is_classifier=True)]
+    pool = [
+        candidate(224, 1, 12, 10, "int8", may_end=False),
+        candidate(224, 2, 8, 20, is_classifier=True),
+    ]
     assert stage_costs(tuple(pool)) == pytest.approx([10.1, 20.1])
     assert best_plan(pool, 1)[0] == [0, 1]

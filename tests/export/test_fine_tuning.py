@@ -20,16 +20,15 @@ OPTIONS = {"preprocess": "inception", "fine_tune": True, "precision": "fp32", "a
 
 @pytest.fixture(scope="module")
 def network(tmp_path_factory):
-    """Too narrow to be of much use untrained, and nested and frozen, as people leave them."""
+    """Too narrow to be of much use untrained, and nested, frozen and with a head, as files come."""
     keras.utils.set_random_seed(0)
     stack = [layers.Conv2D(4, 3, 2, activation="relu", name=name) for name in ("one", "two")]
     base = keras.Sequential([keras.Input((96, 96, 3)), *stack, layers.BatchNormalization()])
     base.trainable = False
     images = keras.Input((96, 96, 3))
     path = tmp_path_factory.mktemp("keras") / "network.keras"
-    keras.Model(images, layers.Conv2D(4, 3, activation="relu", name="three")(base(images))).save(
-        path
-    )
+    features = layers.Conv2D(4, 3, activation="relu", name="three")(base(images))
+    keras.Model(images, layers.Dense(5)(layers.Flatten()(features))).save(path)
     return path
 
 

@@ -133,3 +133,25 @@ def test_thresholds_lie_between_counts_of_votes_and_the_heads_pack(paper, tmp_pa
     model = paper(head=head, rule="flat", alpha=0.02)
     assert 1e-6 < model.stages[0].threshold % vote < vote - 1e-6
     assert pack(model.folder, tmp_path / "packed.onnx").stat().st_size  # it checks its answers
+
+
+def test_a_search_under_a_given_threshold_stays_within_alpha(backbone_file, train, tmp_path):
+    options = {"rule": "branchynet", "threshold": 0.3, "precision": "fp32", "alpha": 0.05}
+    stages = export(backbone_file, train, tmp_path / "out", preprocess="inception", **options)
+    assert stages[0].rule == "branchynet=0.3"
+    assert stages[0].estimated_loss <= 0.05
+
+
+def test_another_head_in_a_precision_that_too_few_images_cannot_vouch_for(
+    backbone_file, held_out, tmp_path
+):
+    options = {"head": "logistic", "precision": "int8", "preprocess": "inception"}
+    (stage,) = export(backbone_file, held_out, tmp_path / "out", **options)
+    assert stage.origin.reference == f"{stage.exit} (int8)"
+
+
+def test_a_rule_that_comes_out_badly_says_so(paper, caplog):
+    paper(head="knn", rule="fixed", exits="stem@16,last", alpha=0.01)
+    assert "does not bound the loss" in caplog.text
+    paper(head="knn", reject=True, alpha=0.01)
+    assert "--reject-share sets that share" in caplog.text

@@ -146,3 +146,36 @@ def test_the_inference_protocol_gives_an_empty_label():
 def test_too_few_images_for_the_share_are_refused(backbone_file, held_out, tmp_path):
     with pytest.raises(DataError, match=r"takes 199 .* there are 120"):
         export(backbone_file, held_out, tmp_path / "out", reject_share=0.005, **OPTIONS)
+
+
+def test_a_searched_plan_ends_deep_enough_to_see_strangers(
+    backbone_file, train, strangers, tmp_path
+):
+    export(backbone_file, train, tmp_path / "out", reject=True, alpha=0.05, preprocess="inception")
+    model = offramp.load(tmp_path / "out")
+    assert model.stages[-1].exit == "block3@96"
+    assert sum(p.label is None for p in model.predict_many(strangers)) >= 24
+
+
+def test_a_kept_classifier_rejects_by_what_it_sees(train, strangers, tmp_path):
+    net = tiny.Net()
+    pooled = net.op("Flatten", net.op("GlobalAveragePool", tiny.resnet(net)))
+    images = np.stack([read_image(path, None) for path in sorted(train.glob("*/*"))[::10]])
+    session = onnxruntime.InferenceSession(net.model(pooled).SerializeToString())
+    (usual,) = session.run(None, {"input": images.transpose(0, 3, 1, 2).astype("f") / 127.5 - 1})
+    centred = net.op("Sub", pooled, net.constant(usual.mean(axis=0)))
+    logits = net.op("MatMul", centred, net.constant(net.random.normal(0, 9, (32, 3))))
+    file = net.save(net.op("Softmax", logits), tmp_path / "mine.onnx")
+    export(
+        file,
+        None,
+        tmp_path / "out",
+        keep_head=True,
+        unlabelled=train,
+        reject=True,
+        alpha=0.1,
+        **OPTIONS,
+    )
+    assert (
+        sum(p.label is None for p in offramp.load(tmp_path / "out").predict_many(strangers)) >= 15
+    )

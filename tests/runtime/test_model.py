@@ -301,3 +301,16 @@ def test_threads_respect_affinity_and_quotas(tmp_path, monkeypatch, files, expec
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).write_text(content)
     assert usable_cpus(tmp_path) == expected
+
+
+@pytest.mark.parametrize("is_replaced", [False, True])
+def test_a_long_stream_keeps_its_order_and_its_model(model_copy, held_out_paths, is_replaced):
+    from offramp_calibrate.recalibration import calibrate
+
+    model = offramp.load(model_copy, "cpu", threads=2)
+    sources = [*held_out_paths, *held_out_paths[:50], b"", *held_out_paths[50:]]
+    expected = [(p.label, p.exit) for p in offramp.load(model_copy, "cpu", 1).predict_many(sources)]
+    if is_replaced:
+        assert calibrate(model_copy, alpha=0.5)[0].share > model.stages[0].share
+    assert [(p.label, p.exit) for p in model.predict_many(sources)] == expected
+    assert (model._on_one_thread is model) == is_replaced

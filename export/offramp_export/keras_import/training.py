@@ -3,6 +3,7 @@
 import logging
 import math
 from collections.abc import Callable, Iterable, Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -46,6 +47,22 @@ class Schedule(NamedTuple):
 def loss_weights(count: int) -> list[float]:
     """They fall evenly from the first exit to the last, and sum to 1."""
     return [2 * (count - index) / (count * (count + 1)) for index in range(count)]
+
+
+class _Complete(BaseException):
+    """Not an Exception, which Keras would report as a layer's failure."""
+
+
+class _Outputs(dict[str, Any]):
+    """Ends the forward pass once it has what is wanted: a classifier may take only one size."""
+
+    def __init__(self, wanted: set[str]) -> None:
+        self._wanted = wanted
+
+    def __setitem__(self, layer: str, output: Any) -> None:
+        super().__setitem__(layer, output)
+        if self._wanted <= self.keys():
+            raise _Complete
 
 
 class Tuner:
@@ -101,9 +118,12 @@ class Tuner:
 
     def _pooled(self, images: Sequence[Any]) -> list[Any]:
         """Each tap's average, given a batch at each size. Batch norms keep their statistics."""
-        outputs: dict[Size, dict[str, Any]] = {size: {} for size in self._sizes}
+        outputs = {
+            size: _Outputs({tap.layer for tap in self._taps if tap.size == size})
+            for size in self._sizes
+        }
         for size, batch in zip(self._sizes, images, strict=True):
-            with recording(self._network.layers, outputs[size]):
+            with suppress(_Complete), recording(self._network.layers, outputs[size]):
                 self._network.run(batch)
         maps = [outputs[tap.size][tap.layer] for tap in self._taps]
         return [tf.reduce_mean(each, list(range(1, each.shape.rank - 1))) for each in maps]
@@ -125,7 +145,9 @@ class Tuner:
                     tf.tensordot(loss_weights(len(heads)), losses, 1) * image_weights
                 )
             # Layers past the deepest exit get no gradient.
-            gradients = tape.gradient(loss, weights, unconnected_gradients="zero")
+            gradients = tape.gradient(
+                loss, [each.value for each in weights], unconnected_gradients="zero"
+            )
             optimiser.apply(gradients, weights)
             return loss
 
