@@ -6,6 +6,7 @@ are the unlabelled production images, and half stay unseen.
 
 import tempfile
 from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import click
@@ -19,7 +20,7 @@ import offramp
 from benchmarks.backbones import PRESETS, backbone_file
 from benchmarks.cases import Workshop, workshop_options
 from benchmarks.headline import CASES
-from benchmarks.peers import PEER_IMAGES, onnx_runtime, race
+from benchmarks.peers import PEER_IMAGES, Pixels, onnx_runtime, race
 from benchmarks.splits import shuffled
 from offramp.devices import choose_device
 from offramp.executors import IMAGE
@@ -27,7 +28,7 @@ from offramp.images import read_image
 from offramp.metadata import Recipe
 from offramp.progress import track
 from offramp.sessions import open_session
-from offramp_calibrate.evidence import Floats
+from offramp_calibrate.evidence import Floats, Integers
 from offramp_export import export
 from offramp_export.exits import Exit
 from offramp_export.graphs import Builder, tensor_type
@@ -71,19 +72,25 @@ def stock_head() -> Dense:
     return weights["fc.weight"], weights["fc.bias"]
 
 
+def own_answers(graph: onnx.ModelProto, images: Sequence[Pixels]) -> Integers:
+    """Heads × images."""
+    session = open_session(graph.SerializeToString(), choose_device("cpu", threads=1))
+
+    def answers(image: Pixels) -> list[int]:
+        return [output.argmax() for output in session.run(None, {IMAGE: image[np.newaxis]})]
+
+    with ThreadPoolExecutor(choose_device("cpu").threads) as pool:
+        return np.transpose(list(track(pool.map(answers, images), "Classifying", len(images))))
+
+
 def measure(shop: Workshop) -> None:
     work, backbone = shop.work, backbone_file("resnet50", shop.work)
     with shop.open(CASES["resnet50"], 0, "resnet50") as (job, rest):
         heads, recipe = {"own": trained_head(job), "stock": stock_head()}, job.extractor.recipe
     paths = shuffled(rest).paths
     production, unseen = paths[::2], [read_image(path, recipe.size) for path in paths[1::2]]
-    both = classifier(backbone, list(heads.values()), recipe).SerializeToString()
-    session = open_session(both, choose_device("cpu"))
-    truths = [
-        [output.argmax() for output in session.run(None, {IMAGE: image[np.newaxis]})]
-        for image in track(unseen, "The classifiers' answers", len(unseen))
-    ]
-    for (name, head), truth in zip(heads.items(), np.transpose(truths), strict=True):
+    truths = own_answers(classifier(backbone, list(heads.values()), recipe), unseen)
+    for (name, head), truth in zip(heads.items(), truths, strict=True):
         file, folder = work / f"resnet50-{name}.onnx", work / f"keep-head-{name}"
         onnx.save(classifier(backbone, [head], None), file)
         with tempfile.TemporaryDirectory() as links:

@@ -52,6 +52,14 @@ def blend(own: Floats, earlier: Floats) -> Floats:
     return (1 - BLEND) * own + BLEND * earlier
 
 
+def in_chain(scores: Sequence[Floats], blends: Sequence[bool]) -> list[Floats]:
+    """What each stage gives, from its head's own scores."""
+    given: list[Floats] = []
+    for own, mixes in zip(scores, blends, strict=True):
+        given.append(blend(own, given[-1]) if mixes else own)
+    return given
+
+
 def stage_costs(exits: Exits) -> list[float]:
     lanes = (((a.size, a.precision) == (b.size, b.precision), a.reach) for a, b in pairwise(exits))
     continued = [0, *(reach * is_same for is_same, reach in lanes)]

@@ -67,12 +67,14 @@ class Promise:
         """The estimated loss against the reference, and an upper confidence bound on it."""
         answers = route([*early, self._last], thresholds)[1]
         lost = self._last_right.astype(np.int8) - (answers == self._truth)
-        is_open = any(threshold < math.inf for threshold in thresholds)
+        opened = sum(threshold < math.inf for threshold in thresholds)
         estimates = [
-            self._estimate(own + view.weights * lost, max(unseen, is_open / view.images))
+            self._estimate(own + view.weights * lost, max(unseen, (opened > 0) / view.images))
             for view, (own, unseen) in zip(self._views, self._own_losses, strict=True)
         ]
-        return max(mean for mean, _ in estimates), max(bound for _, bound in estimates)
+        mean, bound = (max(each) for each in zip(*estimates, strict=True))
+        # Against a classifier no correction makes up for the change just under each threshold.
+        return mean, bound + (0 if self._by_class or opened < 2 else opened / self.images)
 
     def is_broken(
         self, early: Sequence[Outcomes], thresholds: Sequence[float], alpha: float

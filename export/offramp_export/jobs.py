@@ -9,7 +9,7 @@ from offramp.progress import track
 from offramp_calibrate.evidence import Evidence, Floats, Integers, Outcomes
 from offramp_calibrate.familiarity import Familiarity, likeness_to
 from offramp_calibrate.heads import Head, Trainer
-from offramp_calibrate.planning import blend
+from offramp_calibrate.planning import in_chain
 from offramp_calibrate.rules import rule_named
 from offramp_calibrate.samples import Picture
 from offramp_export.costs import Cost
@@ -30,6 +30,15 @@ class Job:
     classifier: Exit | None  # the user's own, which then is the reference and ends the plan
     profile: Profile | None = None  # of another machine, whose costs then decide the plan
     tuned_on: frozenset[bytes] = frozenset()  # hashes of the pictures that fine-tuning saw
+
+    @property
+    def holds_back(self) -> bool:
+        """Whether half of the images are kept from the search, to set the thresholds.
+
+        A search finds the plan that was luckiest. Against labels, the answers that early exits
+        correct make up for that; against a classifier every change counts.
+        """
+        return self.classifier is not None and not self.named
 
 
 @dataclass(frozen=True)
@@ -64,12 +73,9 @@ def exit_scores(
 ) -> list[Floats]:
     """What each stage of the plan should give for some pictures, according to scikit-learn."""
     job.extractor.extract(choice.exits, pictures)
-    scores: list[Floats] = []
-    for exit, head, blends in zip(choice.exits, heads, choice.blends, strict=True):
-        features = job.extractor.read(exit, pictures)
-        own = features if head is None else head.scores(features)
-        scores.append(blend(own, scores[-1]) if blends else own)
-    return scores
+    features = (job.extractor.read(exit, pictures) for exit in choice.exits)
+    own = [x if head is None else head.scores(x) for head, x in zip(heads, features, strict=True)]
+    return in_chain(own, choice.blends)
 
 
 def pooled_features(job: Job, exit: Exit, pictures: Sequence[Picture]) -> Floats:

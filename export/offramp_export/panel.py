@@ -1,5 +1,6 @@
 """A set of images on which exits are scored, out of fold."""
 
+import copy
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
@@ -54,8 +55,19 @@ class Panel:
         counted = (labels != UNKNOWN) | ~np.isin(groups, groups[labels != UNKNOWN])
         # Scores on the images of fine-tuning, and on their like, are far too confident.
         tuned = [picture.hash in job.tuned_on for picture in pictures]
-        self.counted = np.flatnonzero(counted & ~np.isin(groups, groups[tuned]))
-        self._tested = self.counted[labels[self.counted] != UNKNOWN]
+        counted &= ~np.isin(groups, groups[tuned])
+        # By content, so that an image is on the same side in every panel.
+        firsts = np.unique(groups, return_index=True)[1][groups]
+        held = np.array([job.holds_back and int(pictures[row].hash, 16) % 2 == 1 for row in firsts])
+        self.counted, self._held = np.flatnonzero(counted & ~held), np.flatnonzero(counted & held)
+        if job.holds_back and not (len(self.counted) and len(self._held)):
+            raise DataError("There are too few distinct images to test an exit on. Add more.")
+
+    def held_back(self) -> "Panel":
+        """The images that this panel's scores leave out; see `Job.holds_back`."""
+        other = copy.copy(self)
+        other.counted = self._held
+        return other
 
     def score(self, head: str, penalties: dict[Exit, Sequence[float]]) -> dict[Exit, Scored]:
         """Score each exit at the best of its penalties."""
@@ -71,13 +83,12 @@ class Panel:
 
     def _score(self, exit: Exit, head: str, penalties: Sequence[float]) -> Scored:
         features, trainer = self.extractor.read(exit, self.pictures), self.trainer
+        tested = self.counted[trainer.labels[self.counted] != UNKNOWN]
         is_classifier = exit.cut.gives != "features"
         fits = [features] if is_classifier else trainer.out_of_fold(features, head, penalties)
-        tried = (
-            (trainer.misfit(s, self._tested), p, s) for p, s in zip(penalties, fits, strict=False)
-        )
+        tried = ((trainer.misfit(s, tested), p, s) for p, s in zip(penalties, fits, strict=False))
         misfit, penalty, scores = min(tried, key=lambda fit: fit[0])
-        labels, answers = trainer.labels[self._tested], scores[self._tested].argmax(axis=1)
+        labels, answers = trainer.labels[tested], scores[tested].argmax(axis=1)
         accuracy = (np.mean(answers == labels) + macro_accuracy(labels, answers)) / 2
         return Scored(scores[self.counted], penalty, float(accuracy), misfit)
 

@@ -180,8 +180,9 @@ def _explain(job: Job, choice: Choice) -> None:
                 "be estimated. Add images from another source.",
                 job.classes[label],
             )
-    if job.tuned_on:
-        log.info("Fine-tuning takes half of the labelled images; only the others count below.")
+    if job.tuned_on or job.holds_back:
+        user = "Fine-tuning" if job.tuned_on else "The search"
+        log.info("%s takes half of the images; only the others set thresholds.", user)
     if rule_named(job.options.parts.rule).promises:
         explain_shortage(choice.evidence, max(2, len(choice.exits)), job.options.alpha)
         if choice.reference.precision != "fp32":

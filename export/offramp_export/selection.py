@@ -6,10 +6,11 @@ from dataclasses import replace
 from itertools import islice, product
 
 from offramp_calibrate.classifiers import HEADS, LS_SVM
-from offramp_calibrate.evidence import UNKNOWN
+from offramp_calibrate.evidence import UNKNOWN, Outcomes
 from offramp_calibrate.heads import PENALTIES, SCREENING_PENALTY
-from offramp_calibrate.planning import Candidate, Planner
+from offramp_calibrate.planning import Candidate, Planner, in_chain
 from offramp_calibrate.promise import Promise, images_needed
+from offramp_calibrate.rules import rule_named
 from offramp_export.candidates import faster_precision, in_precisions, other_lanes, reference_lane
 from offramp_export.costs import Cost, cost_of, time_exits
 from offramp_export.exits import Exit
@@ -53,7 +54,19 @@ def choose_fastest(job: Job) -> Choice:
         ]
         scores = panel.score(job.options.parts.head, _own_penalties(scores, finalists))
         best = next(_choices(job, panel, scores, costs, job.options.parts.head))
+    if job.holds_back:
+        best = _tested_on(panel.held_back(), job, best)
     return replace(best, screened=screened)
+
+
+def _tested_on(panel: Panel, job: Job, choice: Choice) -> Choice:
+    """The same plan, with its evidence from another panel."""
+    parts = job.options.parts
+    scored = panel.score(parts.head, {exit: [choice.penalties[exit]] for exit in choice.exits})
+    scores = in_chain([scored[exit].scores for exit in choice.exits], choice.blends)
+    outcomes = [Outcomes.of(each, rule_named(parts.rule).confidence) for each in scores]
+    evidence = panel.evidence(scored[choice.reference]).with_exits(outcomes, True)
+    return replace(choice, evidence=evidence, rows=panel.counted)
 
 
 def _costs(job: Job, exits: Sequence[Exit]) -> dict[Exit, Cost]:
