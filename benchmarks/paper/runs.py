@@ -1,6 +1,6 @@
 """The paper's method with one head: each exit alone, and the cascade under some rules."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from types import SimpleNamespace
@@ -13,6 +13,8 @@ from benchmarks.peers import Classify, Pixels, race
 from benchmarks.results import Result
 from offramp.cascade import Cascade
 from offramp.executors import open_executor
+from offramp.metadata import known_image
+from offramp_calibrate.classifiers import LS_SVM
 from offramp_calibrate.evaluation import macro_accuracy
 from offramp_calibrate.evidence import Integers, route
 from offramp_calibrate.heads import Head
@@ -21,11 +23,12 @@ from offramp_calibrate.samples import Picture, class_numbers, pixels_of
 from offramp_export.assembly import plan_graphs
 from offramp_export.costs import blank_stages
 from offramp_export.exits import Exit, parse_exits
-from offramp_export.jobs import Job, exit_outcomes, exit_scores, fit_heads
+from offramp_export.jobs import Choice, Job, exit_outcomes, exit_scores, fit_heads
 from offramp_export.paper import choose_as_paper
 from offramp_export.stages import from_image
 
-_CASCADE_IMAGES, _SINGLE_IMAGES, _ROUNDS = 40, 6, 2
+_CASCADE_IMAGES, _SINGLE_IMAGES, _ROUNDS = 40, 6, 3
+_TURN_MILLISECONDS = 800  # at least, or a quick network's time is mostly noise
 
 
 class Run(NamedTuple):
@@ -59,7 +62,10 @@ def measure(run: Run, job: Job, test: Sequence[Picture], timed: bool) -> Result:
     extractor = job.extractor.with_pooling(options.parts.pooling)
     named = parse_exits(extractor.backbone, run.only) if run.only else job.named
     job = replace(job, options=options, extractor=extractor, named=named)
-    choice = choose_as_paper(job)
+    # With no rule there are no thresholds, so the half-fits may as well be quick ones.
+    choice = choose_as_paper(
+        job if run.rules else replace(job, options=replace(options, head=LS_SVM))
+    )
     heads = fit_heads(job, choice, choice.exits)
     outcomes = exit_outcomes(job, choice, exit_scores(job, choice, heads, test), test)
 
@@ -76,26 +82,34 @@ def measure(run: Run, job: Job, test: Sequence[Picture], timed: bool) -> Result:
         shares = np.bincount(cell.leaves, minlength=len(cell.exits)) / len(test)
         result[name] = {"macro": macro_accuracy(labels, cell.answers), "shares": shares.tolist()}
     if timed:
-        backbone = extractor.backbone
-        whole = _chain(
-            job,
-            blank_stages(
-                extractor.with_pooling("average"),
-                [Exit(backbone.cuts[-1], backbone.size)],
-                len(job.classes),
-            ),
-            [True],
-            [],
-        )
-        for name, cell in cells.items():
-            exits = [choice.exits[index] for index in cell.exits]
-            part = replace(choice, exits=exits, blends=[False] * len(exits))
-            own: list[Head | None] = [heads[index] for index in cell.exits]
-            chain = _chain(job, plan_graphs(job, part, own), from_image(exits), cell.thresholds)
-            images = list(_sample(job, test, cell))
-            entrants = {"Offramp": (chain, images), "ORT FP32": (whole, images[:_SINGLE_IMAGES])}
-            result[name]["ms"] = race(entrants, _ROUNDS)[0]
+        for name, times in _times(job, choice, heads, cells, test):
+            result[name]["ms"] = times
     return result
+
+
+def _times(
+    job: Job,
+    choice: Choice,
+    heads: Sequence[Head | None],
+    cells: Mapping[str, Cell],
+    test: Sequence[Picture],
+) -> Iterator[tuple[str, dict[str, float]]]:
+    """Each cell in turn with the whole network."""
+    pooled, backbone = job.extractor.with_pooling("average"), job.extractor.backbone
+    graphs = blank_stages(pooled, [Exit(backbone.cuts[-1], backbone.size)], len(job.classes))
+    whole = _chain(job, graphs, [True], [])
+    trial = race({"whole": (whole, [known_image(backbone.size)])}, rounds=1)[0]["whole"]
+    fewest = max(_SINGLE_IMAGES, round(_TURN_MILLISECONDS / trial))
+    for name, cell in cells.items():
+        exits = [choice.exits[index] for index in cell.exits]
+        part = replace(choice, exits=exits, blends=[False] * len(exits))
+        graphs = plan_graphs(job, part, [heads[index] for index in cell.exits])
+        chain = _chain(job, graphs, from_image(exits), cell.thresholds)
+        images = list(
+            _sample(job, test, cell, max(fewest, _CASCADE_IMAGES * bool(cell.thresholds)))
+        )
+        entrants = {"Offramp": (chain, images), "ORT FP32": (whole, images[:fewest])}
+        yield name, race(entrants, _ROUNDS)[0]
 
 
 def _chain(
@@ -112,8 +126,7 @@ def _chain(
     return lambda image: list(cascade.run([{0: image}]))
 
 
-def _sample(job: Job, test: Sequence[Picture], cell: Cell) -> Iterator[Pixels]:
+def _sample(job: Job, test: Sequence[Picture], cell: Cell, count: int) -> Iterator[Pixels]:
     """Test images that leave at each exit in the same shares as all of them do."""
-    count = _CASCADE_IMAGES if cell.thresholds else _SINGLE_IMAGES
     rows = np.argsort(cell.leaves)[((np.arange(count) + 0.5) * len(test) / count).astype(int)]
     return pixels_of([test[row] for row in rows], job.extractor.recipe, job.device)

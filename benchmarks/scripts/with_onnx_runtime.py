@@ -1,7 +1,10 @@
 """What a user would write: MODEL.onnx FOLDER, and `draft` to decode JPEGs at reduced scale."""
 
+import os
 import sys
 from pathlib import Path
+
+os.environ["ORT_DISABLE_TELEMETRY"] = "1"
 
 import numpy as np
 import onnxruntime

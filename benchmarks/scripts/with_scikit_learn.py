@@ -1,8 +1,11 @@
 """What a user would write in place of an export: FEATURES.onnx LIST.csv to a fitted linear head."""
 
 import csv
+import os
 import sys
 from pathlib import Path
+
+os.environ["ORT_DISABLE_TELEMETRY"] = "1"
 
 import numpy as np
 import onnxruntime

@@ -6,10 +6,11 @@ from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
+from scipy.special import gammaincinv
 
 from offramp_calibrate.evidence import UNKNOWN, Evidence, Floats, Integers, Outcomes, route
 
-_Z = 1.645  # one-sided, for 19 exports in 20
+_CONFIDENCE, _Z = 0.95, 1.645  # one-sided, for 19 exports in 20
 _BUDGET_STEPS = (1, 0.85, 0.7, 0.55, 0.4, 0.25)
 _IMBALANCE = 0.75  # below this ratio of effective images, macro to overall, some class is rare
 
@@ -73,8 +74,12 @@ class Promise:
             for view, (own, unseen) in zip(self._views, self._own_losses, strict=True)
         ]
         mean, bound = (max(each) for each in zip(*estimates, strict=True))
-        # Against a classifier no correction makes up for the change just under each threshold.
-        return mean, bound + (0 if self._by_class or opened < 2 else opened / self.images)
+        if self._by_class or opened < 2:
+            return mean, bound
+        # Against a classifier nothing is ever corrected, so changes are a Poisson count, and each
+        # threshold stops just short of one more.
+        changes = mean * self.images + opened
+        return mean, float(gammaincinv(changes, _CONFIDENCE)) / self.images
 
     def is_broken(
         self, early: Sequence[Outcomes], thresholds: Sequence[float], alpha: float

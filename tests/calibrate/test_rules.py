@@ -196,3 +196,15 @@ def test_the_fixed_rule_takes_the_papers_threshold_or_the_users():
     evidence = simulate(np.arange(30) % 3, [1, 2, 3])
     assert rule_named("fixed").thresholds(evidence, 0.5) == [0.06, 0.06]
     assert rule_named("fixed=-0.5").thresholds(evidence, 0.5) == [-0.5, -0.5]
+
+
+def test_against_a_classifier_the_bound_holds_19_times_in_20():
+    """Two exits change every tenth answer whatever their confidence, so the true rate is known."""
+    labels, over = np.arange(1400) % 3, 0
+    for seed in range(200):
+        random = np.random.default_rng(seed)
+        answers = [*((labels + (random.random(1400) < 0.1)) % 3 for _ in range(2)), labels]
+        exits = [Outcomes.of(np.eye(3)[each], random.random(1400)) for each in answers]
+        evidence = Evidence(labels, np.arange(1400), labels, exits, True, mimics_classifier=True)
+        over += 0.1 * (1 - math.prod(RULES["harms"].thresholds(evidence, 0.01))) > 0.01
+    assert over <= 10
