@@ -10,7 +10,7 @@ import click
 
 from benchmarks.backbones import backbone_file, keras_spec, preprocess_of
 from benchmarks.results import Results
-from benchmarks.splits import some_classes, splits, write_list
+from benchmarks.splits import some_classes, split, splits, write_list
 from offramp.datasets import Dataset, read_dataset
 from offramp.metadata import Recipe
 from offramp_export.backbones import load_backbone
@@ -30,6 +30,7 @@ class Case(NamedTuple):
     size: int | None = None  # in place of the backbone's own
     classes: int | None = None  # drawn at random, in place of all
     fine_tune: bool = False
+    tested: int | None = None  # test images a class, in place of all the others
 
 
 class Workshop:
@@ -43,9 +44,9 @@ class Workshop:
         if folder is None:
             raise click.UsageError(f"This needs --{case.data}.")
         dataset = some_classes(read_dataset(folder, "fit"), case.classes)
-        return splits(dataset, case.each, seed + 1, _recipe(case.backbone, case.size, self.work))[
-            -1
-        ]
+        recipe = _recipe(case.backbone, case.size, self.work)
+        train, test = splits(dataset, case.each, seed + 1, recipe)[-1]
+        return train, split(test, case.tested, seed)[0] if case.tested else test
 
     @contextmanager
     def open(self, case: Case, seed: int, name: str, **more: Any) -> Iterator[tuple[Job, Dataset]]:

@@ -23,7 +23,7 @@ from benchmarks.peers import (
     race,
 )
 from benchmarks.results import Result
-from benchmarks.splits import shuffled, split
+from benchmarks.splits import shuffled
 from offramp.datasets import Dataset
 from offramp.images import read_image
 from offramp.terminal import print_table
@@ -49,11 +49,10 @@ CASES = {
 _WITH_REFERENCE = ("terriers", "efficientnet")  # it costs a pass of the FP32 network over the test
 
 
-def measure(shop: Workshop, name: str, case: Case, seed: int, tested: int | None = None) -> Result:
-    """Export with the defaults, and race the model. `tested` caps the test images of a class."""
+def measure(shop: Workshop, name: str, case: Case, seed: int) -> Result:
+    """Export with the defaults, and race the model."""
     folder = shop.work / f"{name}-{seed}"
     with shop.open(case, seed, name) as (job, test):
-        test = split(test, tested, seed)[0] if tested else test
         choice = choose(job)
         with publishing(folder) as draft:
             write_model(draft, job, choice)

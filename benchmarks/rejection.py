@@ -12,10 +12,11 @@ from benchmarks.headline import CASES
 from benchmarks.keep_head import classifier, stock_head
 from benchmarks.peers import PEER_IMAGES, onnx_runtime, race
 from benchmarks.results import Result
-from benchmarks.splits import of_classes, shuffled, some_classes, split, write_list
+from benchmarks.splits import of_classes, shuffled, some_classes, write_list
 from offramp.datasets import Dataset
 from offramp.images import read_image
 from offramp_export import export
+from offramp_export.features import range_sample
 
 _TESTED = 20  # images a class
 _TIMED = 400
@@ -50,11 +51,13 @@ def on_strangers(model: offramp.Model, test: Dataset) -> Result:
 @split_option
 @workshop_options
 def main(known: int, seeds: tuple[int, ...], work: Path, **data: str | None) -> None:
-    shop, case = Workshop(work, data), CASES["resnet50"]
+    shop, case = Workshop(work, data), CASES["resnet50"]._replace(tested=_TESTED)
     backbone, folder = backbone_file(case.backbone, work), work / "rejecting"
     for seed in seeds:
-        train, test = shop.split(case, seed)
-        train, test = some_classes(train, known, seed), split(test, _TESTED, seed)[0]
+        with shop.open(case, seed, "rejection") as (job, test):
+            # With the images that INT8 is fitted to, it shares the headline's cached features.
+            always = {picture.label for picture in range_sample(job.pictures)}
+        train = some_classes(shop.split(case, seed)[0], known, seed, always)
         export(
             backbone, write_list(train, work / "rejecting.csv"), folder, reject=True, device="cpu"
         )

@@ -65,10 +65,11 @@ def write_list(dataset: Dataset, path: Path) -> Path:
     return path
 
 
-def some_classes(dataset: Dataset, count: int | None, seed: int = 0) -> Dataset:
-    return of_classes(
-        dataset, np.random.default_rng(seed).permutation(dataset.classes)[:count].tolist()
-    )
+def some_classes(
+    dataset: Dataset, count: int | None, seed: int = 0, always: Collection[str | None] = ()
+) -> Dataset:
+    order = np.random.default_rng(seed).permutation(dataset.classes).tolist()
+    return of_classes(dataset, sorted(order, key=lambda name: name not in always)[:count])
 
 
 def of_classes(dataset: Dataset, chosen: Collection[str]) -> Dataset:

@@ -55,7 +55,7 @@ def main(
             run_papers_method(shop, [run for run in due if isinstance(run, Run)], seed)
         for run in due:
             if "auto" in methods and isinstance(run, Default):
-                headline.measure(shop, run.name, run.case, seed, run.tested)
+                headline.measure(shop, run.name, run.case, seed)
     print(f"Wrote {write_report(shop.results, out)}.")
 
 

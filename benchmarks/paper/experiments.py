@@ -21,7 +21,6 @@ class Default(NamedTuple):
 
     name: str
     case: Case
-    tested: int | None = None  # images a class
 
 
 class Row(NamedTuple):
@@ -80,8 +79,8 @@ TABLE_1 = Table(
 )
 
 VARIANTS = [
-    Run(_INCEPTION._replace(size=size), rules=_THRESHOLDS, scaling=scaling, timed=False)
-    for size in (None, 224)
+    Run(case, rules=_THRESHOLDS, scaling=scaling, timed=False)
+    for case in (_INCEPTION, _INCEPTION._replace(size=224, tested=15))
     for scaling in ("standard-l2", "standard", "l2", "none")
 ]
 VARIANTS[0] = _SVM
@@ -94,7 +93,7 @@ def curves(each: int) -> list[Row]:
     svm, second = Run(case, rules=_THRESHOLDS), "block8_5_ac"
     default = Default("inception", CASES["inception"])
     if each < 30:
-        default = Default(f"inception-{each}", default.case._replace(each=each), tested=10)
+        default = Default(f"inception-{each}", default.case._replace(each=each, tested=10))
     return [
         *_singles("Linear SVM", svm, _SVM_EXITS),
         *(
