@@ -77,12 +77,11 @@ def plot(points: Result) -> Figure:
     ):
         places = [(points[name]["ms"], 100 * points[name]["macro"]) for name in names]
         axes.plot(*zip(*places, strict=True), style, color=colour, label=label)
-        for turn, (name, place) in enumerate(zip(names, places, strict=True)):
-            offset = (7, -3) if names is ours else (-20, -14 if turn % 2 else 7)
-            axes.annotate(name, place, offset, textcoords="offset points", color=colour)
+        for name, place in zip(names, places, strict=True):
+            axes.annotate(name, place, (7, -3), textcoords="offset points", color=colour)
     axes.set(xlabel="ms an image (batch 1, CPU)", ylabel="macro accuracy, %")
-    axes.margins(x=0.15, y=0.2)
-    axes.set_xlim(left=0)
+    axes.margins(y=0.2)
+    axes.set_xlim(0, 1.4 * max(point["ms"] for point in points.values()))
     axes.spines[["top", "right"]].set_visible(False)
     axes.legend(frameon=False, title="ResNet-50 on Caltech-101", alignment="left")
     return figure

@@ -69,7 +69,7 @@ def _section(results: Results, table: Table) -> Iterator[str]:
 
 def _variants(results: Results) -> Iterator[str]:
     yield "## Table I's linear SVM at each input size and feature scaling\n"
-    yield "The rows at 224 px, the size in the author's script, have up to 15 test images a class.\n"
+    yield "The rows at 224 px, the author's size, have up to 15 test images a class.\n"
     cells = ["exit 1", "exit 2", "exit 3", "fixed", ADAPTIVE, "flat"]
     rows = [["the paper", "3", *map(_number, experiments.VARIANTS_PUBLISHED), ""]]
     for run in experiments.VARIANTS:
