@@ -72,8 +72,9 @@ class Cascade:
 
 def stages_to_run(stages: Sequence[StageInfo]) -> list[tuple[int, bool, float]]:
     """Each stage worth running, with its threshold: those that can answer, or feed one that can."""
-    last = stages[-1].threshold
-    route = [(len(stages) - 1, stages[-1].from_image, -math.inf if last is None else last)]
+    last = stages[-1]
+    refusal = last.threshold if last.threshold is not None and last.rejects else -math.inf
+    route = [(len(stages) - 1, last.from_image, refusal)]
     for index, stage in reversed(list(enumerate(stages[:-1]))):
         following = stages[index + 1]
         feeds_next = route[0][0] == index + 1 and (following.blends or not following.from_image)

@@ -162,7 +162,7 @@ def test_a_stream_is_regrouped_into_full_batches(executor, half_model, images, d
     assert sorted(answer.ticket for answer in answers) == list(range(len(images)))
     assert {answer.stage for answer in answers} == {0, 1, 2}
     assert [set(each[:-1]) for each in sizes] == [{8}, {8}, {8}]
-    for ticket, stage, scores in answers:
+    for ticket, stage, scores, _ in answers:
         assert_close(scores, expected[stage, ticket], device)
 
 

@@ -87,7 +87,15 @@ def test_ray_answers_each_file_once_as_predict_does_even_if_a_worker_is_killed(j
     assert (job / "killed").exists()
     for output in ("predictions", "survived"):
         table = pq.read_table(job / output).sort_by("path")
-        assert table.column_names == ["path", "label", "probability", "exit", "error", "top_k"]
+        assert table.column_names == [
+            "path",
+            "label",
+            "probability",
+            "exit",
+            "error",
+            "reason",
+            "top_k",
+        ]
         assert [Path(path).name for path in table["path"].to_pylist()] == [p.name for p in paths]
         for row, prediction in zip(table.to_pylist(), expected, strict=True):
             check_row(row, prediction)
