@@ -114,7 +114,7 @@ def test_two_classes_with_awkward_names(run, tmp_path, head):
     names = ["007", "café au lait"]
     data = tiny.write_pictures(tmp_path / "data", each=60, names=names)
     model = run(data, exits="stem@48,block1@48", head=head, alpha=0.1, precision="fp32")
-    test = tiny.write_pictures(tmp_path / "test", each=30, seed=1, names=names)
+    test = tiny.write_pictures(tmp_path / "test", each=150, seed=1, names=names)
     assert list(model.classes) == names
     measured = accuracy(model, sorted(test.glob("*/*")))
     assert measured == pytest.approx(model.stages[0].estimated_accuracy, abs=0.2)
