@@ -17,6 +17,8 @@ _INTRODUCTION = """\
 `make paper` wrote this page; [the paper's method](../paper.md#reproducing-its-results) says how.
 Accuracy is macro accuracy in percent, the mean over the splits. Time is at batch 1 on the CPU, and
 the speed-up is against the whole FP32 network in the same run. The paper's times are from a GPU.
+Under the paper's method a time rests on a few seconds of running, and can be off by a quarter on a
+shared machine. Rows with fewer splits than others are only roughly comparable with them.
 """
 
 
