@@ -1,5 +1,7 @@
 """The paper's exits by their Keras names. The weights are random: most cannot be downloaded."""
 
+import re
+
 import numpy as np
 import pytest
 
@@ -38,6 +40,8 @@ def test_the_stages_reproduce_keras(application, exits, tmp_path):
     # Batch norms that fit the images keep so deep a network from exploding or fading.
     for layer in network.layers:
         layer.momentum, layer.rate = 0.0, 0.0
+        if re.fullmatch(r"block\d[b-z]_project_bn", layer.name):
+            layer.gamma.assign(0.05 * layer.gamma)  # or 55 random gated blocks are chaotic
     network(pixels.astype("f"), training=True)
     network.save(tmp_path / "network.keras")
     taps = [*(network.get_layer(name).output for name in exits), network.output]
