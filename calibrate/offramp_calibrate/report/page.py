@@ -7,6 +7,7 @@ from jinja2 import Environment, PackageLoader, StrictUndefined, Template
 from numpy.typing import NDArray
 
 from offramp.benchmark import benchmark
+from offramp.cascade import stages_to_run
 from offramp.folder import CALIBRATION
 from offramp.terminal import percent, printable
 from offramp_calibrate.evaluation import Evaluation, macro_accuracy, score_every_exit
@@ -32,8 +33,8 @@ def render(evaluation: Evaluation) -> str:
     points, last_answers = [], answers
     if len(stages) > 1:
         exits = score_every_exit(model, evaluation.pictures)
-        last = stages[-1].threshold
-        last_answers = route(exits[-1:], [] if last is None else [last])[1]
+        *_, (_, _, last_threshold) = stages_to_run(stages)
+        last_answers = route(exits[-1:], [last_threshold])[1]
         if (model.folder / CALIBRATION).exists():
             calibration = Record.load(model.folder, stages[0]).evidence
             points = sweep(stages, calibration, exits, labels, stage_times)
