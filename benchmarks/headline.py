@@ -30,8 +30,8 @@ from offramp.terminal import print_table
 from offramp_calibrate.evaluation import calibration_error, macro_accuracy
 from offramp_calibrate.evidence import route
 from offramp_calibrate.publishing import publishing
+from offramp_calibrate.rules import rule_named
 from offramp_calibrate.samples import class_numbers, pixels_of, read_pictures
-from offramp_calibrate.settings import find_thresholds
 from offramp_export.assembly import write_model
 from offramp_export.exits import Exit
 from offramp_export.jobs import Choice, Job
@@ -105,7 +105,7 @@ def _race(job: Job, choice: Choice, model: offramp.Model, test: Dataset, quantis
 def _equal_single_exit(job: Job, choice: Choice) -> Exit:
     """The cheapest exit that is as accurate as the cascade, out of fold; or else the reference."""
     evidence = choice.evidence
-    thresholds = find_thresholds(evidence, job.options.parts.rule, job.options.alpha)
+    thresholds = rule_named(job.options.parts.rule).thresholds(evidence, job.options.alpha)
     accuracy = macro_accuracy(evidence.labels, route(evidence.exits, thresholds)[1])
     equals = {exit: cost for exit, (own, cost) in choice.screened.items() if own >= accuracy}
     return min(equals, key=lambda exit: sum(equals[exit]), default=choice.reference)

@@ -54,14 +54,15 @@ def subset(dataset: Dataset, rows: Iterable[int]) -> Dataset:
     )
 
 
-def write_list(dataset: Dataset, path: Path) -> Path:
-    """Groups are left out: a user with bursts of photos would not name them either."""
+def write_list(dataset: Dataset, path: Path, with_groups: bool = False) -> Path:
+    """Groups are left out unless asked for: a user with bursts of photos would not name them."""
     path.parent.mkdir(parents=True, exist_ok=True)
     with path.open("w", newline="", encoding="utf-8") as file:
         writer = csv.writer(file)
-        writer.writerow(["path", "label"])
+        writer.writerow(["path", "label", "group"])
         paths = (image.absolute() for image in dataset.paths)
-        writer.writerows(zip(paths, dataset.labels, strict=True))
+        groups = (group if with_groups else None for group in dataset.groups)
+        writer.writerows(zip(paths, dataset.labels, groups, strict=True))
     return path
 
 

@@ -49,7 +49,7 @@ def model_folder(tmp_path_factory, backbone_file, train, private_cache):
         exits=exits,
         precision="int8",
         preprocess="inception",
-        alpha=0.1,
+        alpha=0.025,
         device="cpu",
     )
     return out

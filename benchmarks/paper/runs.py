@@ -102,7 +102,7 @@ def _times(
     fewest = max(_SINGLE_IMAGES, round(_TURN_MILLISECONDS / trial))
     for name, cell in cells.items():
         exits = [choice.exits[index] for index in cell.exits]
-        part = replace(choice, exits=exits, blends=[False] * len(exits))
+        part = replace(choice, exits=exits, blends=[0] * len(exits))
         graphs = plan_graphs(job, part, [heads[index] for index in cell.exits])
         chain = _chain(job, graphs, from_image(exits), cell.thresholds)
         images = list(

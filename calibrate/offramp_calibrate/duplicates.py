@@ -5,7 +5,7 @@ ordinary for solar cells.
 """
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Hashable, Iterable, Iterator, Sequence
 
 import numpy as np
 from numpy.typing import NDArray
@@ -16,6 +16,7 @@ from offramp_calibrate.evidence import UNKNOWN, Floats, Integers
 
 _SAME_FRAME = 0.3  # of the class's usual distance between outlines
 _SAME_SCENE = 0.85  # of the distance at which an unrelated nearest neighbour is expected
+_CHANCE = 0.1  # as a rank: the distance within which one image in ten has an unrelated neighbour
 _NEAR, _FAR = 12, 24  # ranks of neighbours that are taken to be unrelated
 _ROWS = 1024  # of a distance matrix at a time
 
@@ -27,9 +28,17 @@ def find_groups(
     outlines: NDArray[np.uint8],
     named_groups: Sequence[frozenset[bytes]],
     features: Floats | None = None,
+    originals: Sequence[Hashable] = (),
+    turned: Floats | None = None,
 ) -> Integers:
-    """A group number for each image, from its packed outline bits and its unit-length features."""
-    pairs = list(_sharing_a_name(named_groups))
+    """A group number for each image, from its packed outline bits and its unit-length features.
+
+    The last images may come with their `originals`. Unlike a group's name, that joins an image to
+    its copies without ruling out that it is like others too. `turned` features are those that
+    turning an image does not change.
+    """
+    unknown: list[Iterable[Hashable]] = [()] * (len(classes) - len(originals))
+    pairs = [*_sharing_a_name(named_groups), *_sharing_a_name([*unknown, *zip(originals)])]
     for rows in (np.flatnonzero(classes == each) for each in np.unique(classes)):
         if len(rows) < 3:
             continue
@@ -38,7 +47,12 @@ def find_groups(
         usual = _distances_at(signs, [round(0.75 * (len(rows) - 1))])[:, 0]
         found = [*_closer_than(signs, _SAME_FRAME * usual)]
         if features is not None:
-            found += _closer_than(features[rows], _SAME_SCENE * _expected_nearest(features[rows]))
+            (nearest,) = _expected_at(features[rows], [1])
+            found += _closer_than(features[rows], _SAME_SCENE * nearest)
+        if turned is not None:
+            # These tell less apart, so a likeness must also be one that chance seldom gives.
+            nearest, by_chance = _expected_at(turned[rows], [1, _CHANCE])
+            found += _closer_than(turned[rows], np.minimum(_SAME_SCENE * nearest, by_chance))
         # Named groups are trusted: they are large, so a few chance likenesses would fuse them all.
         found = [(rows[a], rows[b]) for a, b in found]
         pairs += [(a, b) for a, b in found if not (named_groups[a] and named_groups[b])]
@@ -57,19 +71,19 @@ def likely_classes(labels: Integers, features: Floats) -> Integers:
     return classes
 
 
-def _sharing_a_name(named_groups: Sequence[frozenset[bytes]]) -> Iterator[Pair]:
-    first: dict[bytes, int] = {}
+def _sharing_a_name(named_groups: Sequence[Iterable[Hashable]]) -> Iterator[Pair]:
+    first: dict[Hashable, int] = {}
     for row, names in enumerate(named_groups):
         yield from ((first.setdefault(name, row), row) for name in names)
 
 
-def _expected_nearest(vectors: Floats) -> Floats:
-    """Distance grows as a power of a neighbour's rank: follow that from two far ranks back to 1."""
+def _expected_at(vectors: Floats, ranks: Sequence[float]) -> list[Floats]:
+    """Distance grows as a power of a neighbour's rank: follow that from two far ranks to these."""
     far = min(_FAR, len(vectors) - 1)
     near = min(_NEAR, math.floor(0.7 * far))
     at_near, at_far = _distances_at(vectors, [near, far]).clip(1e-9).T
     power = np.median(np.log(at_far / at_near)) / math.log(far / near)
-    return np.asarray(at_near / near**power)
+    return [at_near * (rank / near) ** power for rank in ranks]
 
 
 def _distances_at(vectors: Floats, ranks: list[int]) -> Floats:

@@ -1,7 +1,7 @@
 """What the exits answered on images that their heads had not seen: all that a rule needs."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, fields, replace
+from dataclasses import dataclass, fields
 from functools import cached_property
 from typing import Any
 
@@ -12,7 +12,9 @@ from offramp.predictions import softmax
 
 Floats = NDArray[np.floating]
 Integers = NDArray[np.integer]
+Mask = NDArray[np.bool_]
 
+RISK = 0.05  # the promise may fail in one export of 20
 UNKNOWN = -1  # a label that nobody gave, or an answer that was refused or not asked for
 _KEPT_SCORES = 5
 
@@ -63,7 +65,7 @@ class Outcomes:
     def surest_first(self) -> Integers:
         return np.argsort(-self.confidence, kind="stable")
 
-    def take(self, rows: NDArray[np.bool_]) -> "Outcomes":
+    def take(self, rows: Mask) -> "Outcomes":
         return Outcomes(*(array[rows] for array in self._arrays()))
 
     @classmethod
@@ -82,15 +84,25 @@ class Evidence:
     exits: Sequence[Outcomes]
     last_is_reference: bool
     mimics_classifier: bool = False  # the labels are the last exit's answers, as with --keep-head
+    risk: float = RISK  # less if the plan shared it with another that was tested
+    newest: Mask | None = None  # the images of the latest calibration on new data
+    altered: Mask | bool = False  # which images are copies that were altered for training
 
-    def with_exits(self, exits: Sequence[Outcomes], last_is_reference: bool) -> "Evidence":
-        return replace(self, exits=exits, last_is_reference=last_is_reference)
+    @property
+    def forgiving(self) -> Mask:
+        """The images whose labels may show that a changed answer did no harm.
 
-    def against_last_exit(self, rows: NDArray[np.bool_]) -> "Evidence":
-        """Some of the images, with the last exit for their reference."""
-        exits = [exit.take(rows) for exit in self.exits]
-        labels, groups = self.labels[rows], self.groups[rows]
-        return Evidence(labels, groups, exits[-1].answers, exits, True, self.mimics_classifier)
+        The reference errs far more on altered copies than on real photos, so theirs may not.
+        """
+        return np.asarray((self.labels != UNKNOWN) & ~np.asarray(self.altered))
+
+    @classmethod
+    def of_reference(
+        cls, labels: Integers, groups: Integers, scores: Floats, mimics_classifier: bool = False
+    ) -> "Evidence":
+        """Some images, with the reference as their only exit."""
+        outcomes = Outcomes.of(scores, "margin")
+        return cls(labels, groups, outcomes.answers, [outcomes], True, mimics_classifier)
 
 
 def route(exits: Sequence[Outcomes], thresholds: Sequence[float]) -> tuple[Integers, Integers]:

@@ -2,12 +2,13 @@
 
 import math
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
 from sklearn.preprocessing import normalize
 
-from offramp_calibrate.evidence import UNKNOWN, Floats, Integers
+from offramp_calibrate.evidence import UNKNOWN, Evidence, Floats, Integers
 from offramp_calibrate.heads import Trainer
 
 UNFAMILIAR = -1000.0  # the confidence of an image that an early exit may not answer
@@ -69,7 +70,32 @@ def early_gate(known: Floats, strangers: Sequence[Floats], share: float) -> floa
     """It holds back nearly all of each sample of strangers, and at least `share` of the known."""
     samples = (sample for sample in strangers if len(sample))
     gates = [float(np.quantile(sample, _HELD_BACK, method="higher")) for sample in samples]
-    return max(refusal_threshold(known, share), *gates)
+    return max([refusal_threshold(known, share), *gates])
+
+
+def with_gates(
+    evidence: Evidence,
+    measures: Sequence[Familiarity],
+    values: Sequence[Floats],
+    of_patterns: Sequence[Floats],
+    share: float,
+) -> tuple[Evidence, list[Familiarity]]:
+    """The last exit reports familiarity, and the others answer only what is familiar to them.
+
+    Two kinds of image stand in for strangers, if the last exit refuses them: the odd ones among
+    the known, for near misses, and random patterns, to which a shallow exit can be blind. `values`
+    and `of_patterns` hold each exit's familiarity with the evidence's images and with those.
+    """
+    known = [each[evidence.labels != UNKNOWN] for each in values]
+    refusal, gated = refusal_threshold(known[-1], share), list(measures)
+    for index, measure in enumerate(measures[:-1]):
+        stand_ins = [each[index][each[-1] <= refusal] for each in (known, of_patterns) if each]
+        gated[index] = measure._replace(gate=early_gate(known[index], stand_ins, share))
+    exits = [
+        replace(outcomes, confidence=measure.confidence(outcomes.confidence, own))
+        for outcomes, measure, own in zip(evidence.exits, gated, values, strict=True)
+    ]
+    return replace(evidence, exits=exits), gated
 
 
 def _centres(unit: Floats, labels: Integers) -> Floats:

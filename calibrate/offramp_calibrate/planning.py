@@ -1,159 +1,158 @@
-"""Search for the fastest plan. The search only picks exits; their thresholds come from the rule."""
+"""Search for the fastest plan by its forecast, and then put it to the rule."""
 
 import math
-from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
-from dataclasses import dataclass
-from functools import lru_cache
-from itertools import combinations, pairwise
-from typing import Any, NamedTuple
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from functools import cache
+from itertools import combinations
+from typing import NamedTuple
 
 import numpy as np
 
-from offramp_calibrate.evidence import Evidence, Floats, Outcomes, route, shares
-from offramp_calibrate.promise import Promise
-from offramp_calibrate.rules import rule_named
+from offramp_calibrate.evidence import RISK, UNKNOWN, Evidence, route
+from offramp_calibrate.forecast import Forecast, Stakes, usual_margins
+from offramp_calibrate.losses import LossMeter
+from offramp_calibrate.plans import Candidate, Exits, Plan, Scores
+from offramp_calibrate.rules import Rule
 
 MOST_EXITS = 6
-BLEND = 0.5  # the weight of the previous exit's scores in those of an exit that blends
-_LEAST_GAIN = 1.015  # from one more exit; less is within the noise of timings and of the search
+_LEAST_GAIN = 1.01  # from one more exit; less is within the noise of timings and of the search
+_FALLBACK_RISK = 0.01  # where two plans are tested, they share the risk
+_BOLD_RISK = RISK - _FALLBACK_RISK
 
 
-@dataclass(frozen=True, eq=False)
-class Candidate:
-    size: Any  # exits run from small sizes to large
-    depth: float  # and within a size from shallow to deep
-    precision: Hashable
-    scores: Floats  # images × classes, out of fold
-    reach: float  # the backbone's time from the image to the cut
-    toll: float  # the time of the head and the hand-over
-    is_classifier: bool = False  # the user's own, whose scores stay as they are
-    may_end: bool = True  # whether it may be a plan's last exit
+class Space(NamedTuple):
+    """What a plan may be made of."""
+
+    exits: Sequence[Candidate]
+    reference: Candidate
+    named: Sequence[Sequence[Candidate]] = ()  # if there are any, a plan is one of these
+    endings: Collection[Candidate] | None = None  # the exits that may end a plan, if not all may
+    # Where the reference may not run, this takes its place if no plan can be held against it.
+    substitute: Candidate | None = None
 
 
-Exits = tuple[Candidate, ...]
+class Planner(NamedTuple):
+    space: Space
+    rule: Rule
+    alpha: float
 
+    def propose(self, images: Evidence, scores: Scores, worth: float | None = None) -> list[Plan]:
+        """A plan that ends in the reference, and before it a bolder one that does not, if any.
 
-class Plan(NamedTuple):
-    exits: Exits
-    blended: bool  # whether each exit mixes the scores of the one before into its own
-    cost: float = math.inf  # mean time an image; infinite if the plan cannot keep the promise
-
-    @property
-    def merit(self) -> float:
-        return self.cost * _LEAST_GAIN ** len(self.exits)
-
-    @property
-    def blends(self) -> list[bool]:
-        return [self.blended and i > 0 and not e.is_classifier for i, e in enumerate(self.exits)]
-
-
-def blend(own: Floats, earlier: Floats) -> Floats:
-    """Exits err on different images, so together they are surer than the later one alone."""
-    return (1 - BLEND) * own + BLEND * earlier
-
-
-def in_chain(scores: Sequence[Floats], blends: Sequence[bool]) -> list[Floats]:
-    """What each stage gives, from its head's own scores."""
-    given: list[Floats] = []
-    for own, mixes in zip(scores, blends, strict=True):
-        given.append(blend(own, given[-1]) if mixes else own)
-    return given
-
-
-def stage_costs(exits: Exits) -> list[float]:
-    lanes = (((a.size, a.precision) == (b.size, b.precision), a.reach) for a, b in pairwise(exits))
-    continued = [0, *(reach * is_same for is_same, reach in lanes)]
-    return [exit.reach - done + exit.toll for exit, done in zip(exits, continued, strict=True)]
-
-
-class Planner:
-    def __init__(
-        self, evidence: Evidence, reference: Candidate, rule: str, alpha: float, vets: bool = True
-    ) -> None:
-        """The exits of `evidence` are ignored; its reference is `reference`.
-
-        A rule with no promise would make the least accurate plan the fastest. If the planner
-        `vets`, it drops those that lose more than alpha.
+        `worth` is that of the images that will test them, if those are more than these.
         """
-        self._evidence, self._reference, self._vets = evidence, reference, vets
-        self._rule, self._alpha = rule_named(rule), alpha
-        self._scores: Callable[[Exits], Floats] = lru_cache(16)(self._blended_scores)
-        self._outcomes = lru_cache(512)(self._outcomes_of)
-        self._priced: dict[tuple[Exits, bool], Plan] = {}
+        space, safe_end = self.space, self.space.substitute or self.space.reference
+        labels = np.where(images.forgiving & self.rule.forgives, images.labels, UNKNOWN)
+        stakes = Stakes(self.alpha, worth or LossMeter(images).worth, labels)
+        exits = _in_order(space.exits if space.named else _shortlist(space, scores), safe_end)
+        forecast = cache(lambda reference: Forecast(scores, exits, reference, stakes))
 
-    def evidence(self, plan: Plan, kept_scores: int | None = None) -> Evidence:
-        sources = [plan.exits[0 if b else i : i + 1] for i, b in enumerate(plan.blends)]
-        outcomes = [self._outcomes(exits, kept_scores) for exits in sources]
-        return self._evidence.with_exits(outcomes, sources[-1] == (self._reference,))
+        def safe_time(plan: Exits, risk: float = RISK) -> float:
+            if plan[-1] is not safe_end:
+                return math.inf
+            return forecast(safe_end).mean_time(plan, risk, safe_end.time_alone)
 
-    def rank(self, choices: Iterable[Sequence[Candidate]]) -> list[Plan]:
-        """The plans with these exits that keep the promise, fastest first."""
-        return _ranked(self._price(tuple(exits), b) for exits in choices for b in (False, True))
+        safe = self._fastest(safe_time, [(safe_end,)], exits)
+        # A substitute is a last resort, so the search is told that it costs as much as can be.
+        failure = (
+            space.reference.time_alone if space.substitute else safe_time(safe, _FALLBACK_RISK)
+        )
 
-    def search(self, candidates: Sequence[Candidate]) -> list[Plan]:
-        """The best plans met on the way down from some starts, fastest first.
+        def bold_time(plan: Exits) -> float:
+            if plan[-1] is space.reference or plan[-1] not in (space.endings or exits):
+                return math.inf
+            return forecast(space.reference).mean_time(plan, _BOLD_RISK, failure)
 
-        If the reference is a candidate it is tried alone, so the first is never slower.
-        """
-        singles = self.rank([exit] for exit in candidates)
-        starts = [*singles[:1], *(plan for plan in singles if plan.exits == (self._reference,))]
-        for exits in {start.exits: None for start in starts}:
-            plain = self._descend(self._price(exits, False), candidates)
-            self._descend(self._price(plain.exits, True), candidates)
-        return _ranked(self._priced.values())
+        bold = self._fastest(bold_time, [safe, safe[:-1] or safe, *((x,) for x in exits)], exits)
+        fallback = Plan(safe, forecast(safe_end).blends(safe), safe_end)
+        if space.substitute:
+            is_worth_testing = bold_time(bold) * _LEAST_GAIN < failure
+        else:
+            is_worth_testing = _merit(bold_time(bold), bold) < _merit(safe_time(safe), safe)
+        if not is_worth_testing:
+            return [fallback]
+        return [
+            Plan(bold, forecast(space.reference).blends(bold), space.reference, _BOLD_RISK),
+            fallback._replace(risk=_FALLBACK_RISK),
+        ]
 
-    def _descend(self, plan: Plan, candidates: Sequence[Candidate]) -> Plan:
-        """Add, drop or swap one exit at a time, for as long as that helps."""
-        while True:
-            others = (self._price(e, plan.blended) for e in _neighbours(plan.exits, candidates))
-            best = min(others, key=lambda other: other.merit, default=plan)
-            if best.merit >= plan.merit:
-                return plan
-            plan = best
+    def settle(
+        self, proposed: Sequence[Plan], images: Evidence, scores: Scores
+    ) -> tuple[Plan, Evidence]:
+        """The fastest of the proposals that the rule accepts, with its evidence."""
+        accepted = []
+        for plan in self._with_variants(proposed):
+            evidence = plan.evidence(images, scores, self.rule.confidence)
+            thresholds = self.rule.thresholds(evidence, self.alpha)
+            meter = LossMeter(evidence, forgives=self.rule.forgives)
+            # Under a rule with no promise, the least accurate plan would be the fastest.
+            must_vet = not (self.rule.promises or self.space.named)
+            if (meter.loss(thresholds) if must_vet else meter.last_exit_loss()).bound <= self.alpha:
+                time = plan.mean_time(route(evidence.exits, thresholds)[0])
+                merit = _merit(time, plan.exits)
+                accepted.append(((plan.reference is self.space.substitute, merit), plan, evidence))
+        return min(accepted, key=lambda each: each[0])[1:]
 
-    def _price(self, exits: Exits, blended: bool) -> Plan:
-        if (exits, blended) not in self._priced:
-            plan = Plan(exits, blended)
-            self._priced[exits, blended] = plan._replace(cost=self._cost(plan))
-        return self._priced[exits, blended]
+    def _with_variants(self, proposed: Sequence[Plan]) -> Iterator[Plan]:
+        yield from proposed
+        if self.space.named:
+            return
+        safe = proposed[-1]
+        yield Plan(safe.exits[-1:], [0], safe.reference)
+        if not self.rule.promises:  # its thresholds are not those that the forecast had in mind
+            for count in range(1, len(safe.exits) - 1):
+                for early in combinations(safe.exits[:-1], count):
+                    yield Plan((*early, safe.exits[-1]), [0] * (count + 1), safe.reference)
 
-    def _cost(self, plan: Plan) -> float:
-        if not plan.exits[-1].may_end:
-            return math.inf
-        evidence = self.evidence(plan, kept_scores=2)
-        promise, early = Promise(evidence), evidence.exits[:-1]
-        if promise.loss([], [])[1] > self._alpha:
-            return math.inf
-        thresholds = self._rule.thresholds(evidence, self._alpha)
-        must_vet = self._vets and not self._rule.promises
-        if must_vet and promise.loss(early, thresholds)[1] > self._alpha:
-            return math.inf
-        leaves, _ = route(evidence.exits, thresholds)
-        return float(shares(leaves, len(plan.exits)) @ np.cumsum(stage_costs(plan.exits)))
-
-    def _blended_scores(self, exits: Exits) -> Floats:
-        own = exits[-1].scores
-        return blend(own, self._scores(exits[:-1])) if len(exits) > 1 else own
-
-    def _outcomes_of(self, exits: Exits, kept_scores: int | None) -> Outcomes:
-        return Outcomes.of(self._scores(exits), self._rule.confidence, kept_scores)
-
-
-def _ranked(plans: Iterable[Plan]) -> list[Plan]:
-    feasible = (plan for plan in plans if plan.cost < math.inf)
-    return sorted(feasible, key=lambda plan: (plan.merit, plan.blended))
-
-
-def _neighbours(exits: Exits, pool: Sequence[Candidate]) -> Iterator[Exits]:
-    reduced = list(combinations(exits, len(exits) - 1))
-    yield from filter(None, reduced)
-    for kept in [*reduced, exits] if len(exits) < MOST_EXITS else reduced:
-        for added in pool:
-            if all(_compatible(added, exit) for exit in kept):
-                yield tuple(sorted([*kept, added], key=lambda exit: (exit.size, exit.depth)))
+    def _fastest(
+        self, time_of: Callable[[Exits], float], starts: Iterable[Exits], exits: list[Candidate]
+    ) -> Exits:
+        """From the best start, change one exit at a time for as long as that helps."""
+        merit = cache(lambda plan: _merit(time_of(plan), plan))
+        if self.space.named:
+            return min(map(tuple, self.space.named), key=merit)
+        best, before = min(starts, key=merit), None
+        while best != before:
+            before = best
+            for place in range(MOST_EXITS):
+                best = min([best, *_changed_at(place, best, exits)], key=merit)
+        return best
 
 
-def _compatible(a: Candidate, b: Candidate) -> bool:
-    """A size has one precision. Only the user's classifier, which stays FP32, may start it over."""
-    may_share = a.precision == b.precision or a.is_classifier or b.is_classifier
-    return bool(a.size != b.size or (may_share and a.depth != b.depth))
+def _merit(time: float, exits: Exits) -> float:
+    """Less is better."""
+    return time * _LEAST_GAIN ** len(exits)
+
+
+def _shortlist(space: Space, scores: Scores) -> list[Candidate]:
+    """The exits that at most one other beats in both time and mean margin.
+
+    Rivals of the same cost and quality differ in nothing but luck, so a thousand of them give the
+    search no more to choose from than two would.
+    """
+    end = space.substitute or space.reference
+    exits = [exit for exit in space.exits if exit.reach < end.reach and exit is not end]
+    times = np.array([exit.time_alone for exit in exits])
+    margins = usual_margins([scores[exit] for exit in exits], scores[space.reference])
+    rivals = (times <= times[:, np.newaxis]) & (margins > margins[:, np.newaxis])
+    kept = [exit for exit, beaten_by in zip(exits, rivals, strict=True) if beaten_by.sum() <= 1]
+    return [exit for exit in kept if exit.lane != end.lane or exit.depth < end.depth] + [end]
+
+
+def _in_order(exits: Sequence[Candidate], end: Candidate) -> list[Candidate]:
+    """Cheap lanes first and the last exit's lane last, each from shallow to deep."""
+    slowest_last = sorted(exits, key=lambda exit: exit.reach)
+    rank = {exit.lane: index for index, exit in enumerate(slowest_last)} | {end.lane: len(exits)}
+    return sorted(exits, key=lambda exit: (rank[exit.lane], exit.depth))
+
+
+def _changed_at(place: int, plan: Exits, exits: list[Candidate]) -> Iterator[Exits]:
+    """With the exit in that place dropped or swapped, or with one more before it."""
+    before, after = plan[:place], plan[place + 1 :]
+    if before or after:
+        yield before + after
+    first = exits.index(before[-1]) + 1 if before else 0
+    for rest in (after, plan[place:]):
+        if len(before + rest) < MOST_EXITS:
+            for exit in exits[first : exits.index(rest[0]) if rest else None]:
+                yield (*before, exit, *rest)

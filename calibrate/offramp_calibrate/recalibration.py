@@ -16,9 +16,10 @@ from offramp.folder import WEIGHTS, read_folder, stage_path
 from offramp.metadata import StageInfo
 from offramp.model import Model
 from offramp.stage_files import read_stage, write_stage
+from offramp_calibrate.copies import find_originals
 from offramp_calibrate.duplicates import find_groups
 from offramp_calibrate.evaluation import score_every_exit
-from offramp_calibrate.evidence import UNKNOWN, Evidence, Outcomes
+from offramp_calibrate.evidence import UNKNOWN, Evidence, Integers, Mask, Outcomes
 from offramp_calibrate.promise import Promise
 from offramp_calibrate.publishing import check_target, publishing
 from offramp_calibrate.record import Record
@@ -30,13 +31,7 @@ from offramp_calibrate.samples import (
     outlines_of,
     read_pictures,
 )
-from offramp_calibrate.settings import (
-    calibrated,
-    check_alpha,
-    explain_rule,
-    explain_shortage,
-    find_thresholds,
-)
+from offramp_calibrate.settings import calibrated, check_alpha, explain_limits
 
 log = logging.getLogger(__name__)
 
@@ -63,7 +58,7 @@ def calibrate(
             if labelled and record.evidence.mimics_classifier:  # the classifier gives the labels
                 labelled = replace(labelled, labels=[opened.classes[0]] * len(labelled.labels))
             pictures = read_pictures(labelled, unlabelled, opened.recipe, opened.device)
-            record = _with_pictures(record, opened, pictures)
+            record = _with_pictures(record, opened, pictures, alpha)
         if rule_named(stages[0].rule).promises:
             _check_reach(record.evidence, stages, alpha)
         elif "=" in stages[0].rule or stages[0].rule == "fixed":
@@ -78,7 +73,7 @@ def calibrate(
             write_stage(stage_path(draft, stage.stage), graph, stage)
         shutil.copyfile(folder / WEIGHTS, draft / WEIGHTS)
         record.save(draft, stages[0].export_id)
-    explain_rule(stages[0])
+    explain_limits(stages[0])
     return stages
 
 
@@ -88,27 +83,51 @@ def _check_model(folder: Path) -> None:
 
 
 def _check_reach(evidence: Evidence, stages: Sequence[StageInfo], alpha: float) -> None:
-    bound = Promise(evidence).loss([], [])[1]
-    if bound > alpha:
+    """The alpha that a model has is never refused: closing its early exits is the best there is."""
+    promise = Promise(evidence, alpha, rule_named(stages[0].rule).forgives)
+    if alpha < stages[0].alpha and not promise.is_within_reach:
         raise UsageError(
-            f"The last exit alone may lose {bound:.4f} against the reference, and no threshold "
-            f"can mend that. Use a larger alpha, or export again with --alpha {alpha:g}."
+            f"The last exit alone may lose {promise.last_exit_loss().bound:.4f} against the "
+            "reference, and no threshold can mend that. "
+            f"Use a larger alpha, or export again with --alpha {alpha:g}."
         )
     if len(stages) == 1:
         log.info("This model has one exit, so it has no threshold. Export again to gain exits.")
-    else:
-        explain_shortage(evidence, len(stages), alpha)
-    rule = stages[0].rule
-    if find_thresholds(evidence, rule, alpha) != rule_named(rule).thresholds(evidence, alpha):
-        log.warning(
-            "The images added since the export differ from the earlier ones: they lose more than "
-            "alpha. The thresholds are now set on them; an export with them would be faster."
-        )
 
 
-def _with_pictures(record: Record, model: Model, pictures: Sequence[Picture]) -> Record:
+def with_new_images(
+    old: Evidence,
+    labels: Integers,
+    groups: Integers,
+    exits: Sequence[Outcomes],
+    alpha: float,
+    given_again: Mask | bool = False,
+    altered: bool = False,
+) -> Evidence:
+    """The new images become the newest, on which thresholds must hold by themselves.
+
+    So do the old ones that are `given_again`, and the newest so far if they were too few.
+    """
+    staying = np.zeros(len(old.labels), bool) | given_again
+    if old.newest is not None and Promise(old, alpha).lacks_new_images:
+        staying |= old.newest
+    return replace(
+        old,
+        labels=np.concatenate([old.labels, labels]),
+        groups=np.concatenate([old.groups, old.groups.max() + 1 + groups]),
+        reference=np.concatenate([old.reference, np.full(len(labels), UNKNOWN)]),
+        exits=[Outcomes.join(pair) for pair in zip(old.exits, exits, strict=True)],
+        newest=np.concatenate([staying, np.ones(len(labels), bool)]),
+        altered=np.append(np.broadcast_to(old.altered, staying.shape), [altered] * len(labels)),
+    )
+
+
+def _with_pictures(
+    record: Record, model: Model, pictures: Sequence[Picture], alpha: float
+) -> Record:
     old, known = record.evidence, set(record.hashes.tolist())
     labels = class_numbers([picture.label for picture in pictures], model.classes)
+    given_again = _added_earlier(record, pictures)
     unseen = np.array([picture.hash not in known for picture in pictures], bool)
     pictures = [picture for picture in pictures if picture.hash not in known]
     if not pictures:
@@ -121,21 +140,27 @@ def _with_pictures(record: Record, model: Model, pictures: Sequence[Picture]) ->
     )
     outlines = np.vstack([record.outlines, outlines_of(pictures)])
     names = np.concatenate([record.group_names, group_names_of(pictures)])
-    groups = find_groups(classes, outlines, [frozenset(name.split()) for name in names.tolist()])
+    named = [frozenset(name.split()) for name in names.tolist()]
+    originals, altered = find_originals(pictures)
+    groups = find_groups(classes, outlines, named, originals=originals)
     before, groups = np.split(groups, [len(record.hashes)])
     new = ~np.isin(groups, before)
     if skipped := len(unseen) - np.count_nonzero(new):
         log.info("Left out %d images that the model has met, or near-duplicates of those.", skipped)
 
     kept = np.concatenate([np.ones(len(record.hashes), bool), new])
-    evidence = Evidence(
-        labels=np.concatenate([old.labels, labels[new]]),
-        groups=np.concatenate([old.groups, old.groups.max() + 1 + groups[new]]),
-        reference=np.concatenate([old.reference, np.full(new.sum(), UNKNOWN)]),
-        exits=[Outcomes.join([a, b.take(new)]) for a, b in zip(old.exits, exits, strict=True)],
-        last_is_reference=old.last_is_reference,
-        mimics_classifier=old.mimics_classifier,
-    )
+    if not new.any():
+        return record
+    exits = [exit.take(new) for exit in exits]
+    evidence = with_new_images(old, labels[new], groups[new], exits, alpha, given_again, altered)
     hashes = np.concatenate([record.hashes, [picture.hash for picture in pictures]])
     fitted = np.concatenate([record.fitted, np.zeros(len(pictures), bool)])
     return Record(hashes[kept], outlines[kept], classes[kept], names[kept], fitted[kept], evidence)
+
+
+def _added_earlier(record: Record, pictures: Sequence[Picture]) -> Mask:
+    """The rows of the evidence that an earlier calibration added from these same pictures."""
+    rows = record.evidence.reference == UNKNOWN
+    hashes = record.hashes[len(record.hashes) - np.count_nonzero(rows) :]  # both end with them
+    rows[rows.copy()] = np.isin(hashes, [picture.hash for picture in pictures])
+    return np.asarray(rows)

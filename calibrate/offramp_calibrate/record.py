@@ -1,6 +1,6 @@
 """calibration.npz: what it takes to set thresholds again without the backbone."""
 
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, fields, replace
 from pathlib import Path
 
 import numpy as np
@@ -9,9 +9,10 @@ from numpy.typing import NDArray
 from offramp.errors import ModelError
 from offramp.folder import CALIBRATION
 from offramp.metadata import StageInfo
-from offramp_calibrate.evidence import Evidence, Integers, Outcomes
+from offramp_calibrate.evidence import UNKNOWN, Evidence, Integers, Outcomes
 
 _EVIDENCE = ("labels", "groups", "reference", "last_is_reference", "mimics_classifier")
+_LATER = ("risk", "newest", "altered")  # the first release wrote none of them
 
 
 @dataclass(frozen=True)
@@ -28,6 +29,7 @@ class Record:
     def save(self, folder: Path, export_id: str) -> None:
         arrays = {name: getattr(self, name) for name in _IMAGES}
         arrays |= {name: getattr(self.evidence, name) for name in _EVIDENCE}
+        arrays |= {x: value for x in _LATER if (value := getattr(self.evidence, x)) is not None}
         for number, exit in enumerate(self.evidence.exits, 1):
             arrays |= {f"exit_{number}_{name}": getattr(exit, name) for name in _OUTCOMES}
         np.savez_compressed(folder / CALIBRATION, export_id=export_id, **arrays)
@@ -43,7 +45,10 @@ class Record:
                     Outcomes(*(arrays[f"exit_{number}_{name}"] for name in _OUTCOMES))
                     for number in range(1, stage.stage_count + 1)
                 ]
-                evidence = Evidence(exits=exits, **{name: arrays[name][()] for name in _EVIDENCE})
+                stored = [*_EVIDENCE, *(name for name in _LATER if name in arrays)]
+                evidence = Evidence(exits=exits, **{name: arrays[name][()] for name in stored})
+                if evidence.newest is None and (added := evidence.reference == UNKNOWN).any():
+                    evidence = replace(evidence, newest=added)
                 return cls(evidence=evidence, **{name: arrays[name] for name in _IMAGES})
         except ModelError:
             raise

@@ -20,6 +20,7 @@ class Rule(NamedTuple):
     confidence: str  # a key of CONFIDENCES
     find: Finder
     promises: bool = False  # whether alpha bounds the loss against the reference
+    forgives: bool = True  # whether a label can show that a changed answer did no harm
     is_common: bool = False  # whether all exits share one threshold, which the user may then give
     head: str | None = None  # what the rule was published with, in place of the method's
     pooling: str | None = None
@@ -51,11 +52,11 @@ def _by_eq4(schedule: Callable[[int], int]) -> Finder:
     ]
 
 
-def _by_promise(count_disagreements: bool) -> Finder:
-    return lambda evidence, alpha: [
-        *Promise(evidence, count_disagreements).thresholds(evidence.exits[:-1], alpha),
-        -math.inf,
-    ]
+def _promising(forgives: bool) -> Rule:
+    def find(evidence: Evidence, alpha: float) -> list[float]:
+        return [*Promise(evidence, alpha, forgives).thresholds(), -math.inf]
+
+    return Rule("margin", find, promises=True, forgives=forgives)
 
 
 def _by_errors(most_to_pass: Callable[[Integers, float], int]) -> Finder:
@@ -106,8 +107,8 @@ def _count(rate: float, images: int) -> int:
 
 
 RULES = {
-    "harms": Rule("margin", _by_promise(count_disagreements=False), promises=True),
-    "disagreements": Rule("margin", _by_promise(count_disagreements=True), promises=True),
+    "harms": _promising(forgives=True),
+    "disagreements": _promising(forgives=False),
     "benjamini-hochberg": Rule("top", _by_eq4(lambda m: m)),
     "bonferroni": Rule("top", _by_eq4(lambda m: 1)),
     "flat": Rule("top", _by_errors(_share_of_all)),

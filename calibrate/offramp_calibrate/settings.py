@@ -10,11 +10,12 @@ from msgspec.structs import replace
 
 from offramp.errors import UsageError
 from offramp.metadata import StageInfo
+from offramp_calibrate.advice import advise
 from offramp_calibrate.classifiers import HEADS
 from offramp_calibrate.evidence import UNKNOWN, Evidence, Integers, route, shares
 from offramp_calibrate.familiarity import refusal_threshold
 from offramp_calibrate.probabilities import fit_temperature, top_probability
-from offramp_calibrate.promise import Promise, images_needed
+from offramp_calibrate.promise import Promise
 from offramp_calibrate.rules import rule_named
 
 log = logging.getLogger(__name__)
@@ -29,25 +30,9 @@ def check_alpha(alpha: float) -> None:
         raise UsageError(f"alpha is a share between 0 and 1 (0.01 is one point), not {alpha}.")
 
 
-def find_thresholds(evidence: Evidence, rule: str, alpha: float) -> list[float]:
-    """The rule's thresholds, raised if they clearly fail on the images collected since the export.
-
-    Otherwise the older images would outvote a change in the data.
-    """
-    thresholds = rule_named(rule).thresholds(evidence, alpha)
-    collected = evidence.reference == UNKNOWN
-    if not rule_named(rule).promises or not collected.any():
-        return thresholds
-    recent = evidence.against_last_exit(collected)
-    left = alpha - max(0, Promise(evidence).own_loss)
-    if not Promise(recent).is_broken(recent.exits[:-1], thresholds, left):
-        return thresholds
-    return list(map(max, thresholds, rule_named(rule).thresholds(recent, left)))
-
-
 def model_thresholds(evidence: Evidence, stage: StageInfo, alpha: float) -> list[float]:
     """Those of the early exits of a model with that stage and, if it rejects, of the last."""
-    thresholds = find_thresholds(evidence, stage.rule, alpha)
+    thresholds = rule_named(stage.rule).thresholds(evidence, alpha)
     if stage.reject_share is not None:
         known = evidence.exits[-1].confidence[evidence.labels != UNKNOWN]
         thresholds.append(refusal_threshold(known, stage.reject_share))
@@ -71,7 +56,11 @@ def calibrated(
     """The stages with new thresholds and temperatures, under a new id."""
     thresholds = model_thresholds(evidence, stages[0], alpha)
     leaves, answers = route(evidence.exits, thresholds)
-    loss, _ = Promise(evidence).loss(evidence.exits[:-1], thresholds[: len(stages) - 1])
+    rule = rule_named(stages[0].rule)
+    promise = Promise(evidence, alpha, rule.forgives)
+    early = thresholds[: len(stages) - 1]
+    loss = promise.meter.loss(early)
+    advice = advise(promise, early, stages[0].classes) if rule.promises else None
     labelled, export_id, result = evidence.labels != UNKNOWN, uuid.uuid4().hex, []
     answered_at = np.where(answers == UNKNOWN, UNKNOWN, leaves)
     for index, stage in enumerate(with_thresholds(stages, thresholds)):
@@ -82,7 +71,9 @@ def calibrated(
                 export_id=export_id,
                 alpha=alpha,
                 estimated_accuracy=float(np.mean((answers == evidence.labels)[labelled])),
-                estimated_loss=loss,
+                estimated_loss=loss.estimate,
+                loss_bound=loss.bound,
+                advice=advice,
                 estimated_rejected=float(np.mean(answers[labelled] == UNKNOWN)),
                 temperature=_temperature(evidence, answered_at, index, stage),
                 share=float(shares(leaves, len(stages))[index]),
@@ -92,25 +83,10 @@ def calibrated(
     return tuple(result)
 
 
-def explain_shortage(evidence: Evidence, exits: int, alpha: float) -> None:
-    """Say what it would take, if there are too few images for so many exits."""
-    have, need = Promise(evidence).images, images_needed(exits, alpha)
-    if have + 1e-6 >= need:
-        return
-    count = len(evidence.labels)
-    worth = "" if round(have) == count else f", worth {have:.0f} given duplicates and rare classes"
-    looser = math.ceil(1000 * exits / (have + 1) - 1e-6) / 1000
-    log.warning(
-        "Too few images for an early exit: %d exits at alpha %g need %d, and there are %d%s. "
-        "Add about %d more distinct images (--unlabelled ones count)%s.",
-        *(exits, alpha, need, count, worth),
-        math.ceil(len(set(evidence.groups)) * (need / have - 1) - 1e-6),
-        f", or use --alpha {looser:g}" if looser < 1 else "",
-    )
-
-
-def explain_rule(stage: StageInfo) -> None:
-    """Say where a rule that promises nothing has come out badly."""
+def explain_limits(stage: StageInfo) -> None:
+    """Say where too few images limit a model, or a rule that promises nothing came out badly."""
+    if stage.advice:
+        log.warning("%s", stage.advice)
     if not rule_named(stage.rule).promises and stage.estimated_loss > stage.alpha:
         log.warning(
             "The rule %s does not bound the loss, and here it is %.1f points, more than alpha.",

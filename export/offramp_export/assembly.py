@@ -83,7 +83,7 @@ def write_model(folder: Path, job: Job, choice: Choice) -> tuple[StageInfo, ...]
             exit=exit.name,
             precision=exit.precision,
             from_image=restarts[index],
-            blends=choice.blends[index],
+            blends=choice.blends[index] > 0,
             known_scores=tuple(known[index]),
             known_tolerance=_tolerance(expected[index], fitted[index]),
         )

@@ -35,6 +35,8 @@ def other_lanes(backbone: Backbone, named: Sequence[Exit], least_side: int) -> l
     if named:
         return [exit for exit in named if exit.size != named[-1].size]
     sizes = smaller_sizes(backbone, least_side)
+    if not sizes and _smaller_sides(backbone, least_side):
+        log.info("The backbone only runs at its native size, so its exits differ in depth alone.")
     return [Exit(cut, size) for size in sizes for cut in candidate_cuts(backbone)]
 
 
@@ -49,14 +51,15 @@ def candidate_cuts(backbone: Backbone) -> list[Cut]:
 
 
 def smaller_sizes(backbone: Backbone, least: int) -> list[Size]:
+    sizes = map(backbone.scaled, _smaller_sides(backbone, least))
+    return [size for size in sizes if backbone.geometry(size)]
+
+
+def _smaller_sides(backbone: Backbone, least: int) -> list[int]:
     """They differ from the native size by whole strides, so every layer pads as it was trained."""
     native = min(backbone.size)
     sides = {native - _STRIDE * round(native * (1 - share) / _STRIDE) for share in _SIZE_SHARES}
-    sizes = [backbone.scaled(side) for side in sorted(sides) if least <= side < native]
-    usable = [size for size in sizes if backbone.geometry(size)]
-    if sizes and not usable:
-        log.info("The backbone only runs at its native size, so its exits differ in depth alone.")
-    return usable
+    return [side for side in sorted(sides) if least <= side < native]
 
 
 def faster_precision(extractor: Extractor, device: Device, profile: Profile | None) -> str | None:

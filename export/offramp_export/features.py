@@ -10,6 +10,7 @@ import numpy as np
 import onnx
 import onnxruntime
 from numpy.typing import NDArray
+from PIL import Image
 
 from offramp.decoding import batched
 from offramp.devices import Device
@@ -54,12 +55,19 @@ class Extractor:
         self.backbone, self.recipe, self.pooling = backbone, recipe, pooling
         self.device = device if backbone.batchable else replace(device, batch_size=1)
         self._cache, self._pictures, self._inner_cuts = cache, pictures, list(inner_cuts)
+        self._turns = False
         digest = digest_of(_VERSION, backbone.digest, recipe)
         self._networks = {"fp32": Network(backbone, recipe, "fp32", backbone.model, digest)}
 
     def with_pooling(self, pooling: str) -> "Extractor":
         other = copy.copy(self)  # it shares the networks
         other.pooling = pooling
+        return other
+
+    def turning(self) -> "Extractor":
+        """Its features are a picture's mean over four quarter turns, so turning changes none."""
+        other = self.with_pooling("average")
+        other._turns = True
         return other
 
     def network(self, precision: str) -> Network:
@@ -116,9 +124,15 @@ class Extractor:
         workers = self.device.threads if self.device.kind == "cpu" else 1
         session = open_session(graph.SerializeToString(), replace(self.device, threads=1))
         batches = batched(pixels_of(pictures, self.recipe, self.device), self.device.batch_size)
+
+        def outputs_of(batch: Sequence[NDArray[np.uint8]]) -> list[NDArray[np.float32]]:
+            views = zip(*map(_quarter_turns, batch), strict=True) if self._turns else [batch]
+            results = [session.run(None, {IMAGE: np.stack(view)}) for view in views]
+            return [np.mean(each, axis=0) for each in zip(*results, strict=True)]
+
         with ThreadPoolExecutor(workers) as pool:
             for group in batched(batches, 4 * workers):
-                for outputs in pool.map(lambda b: session.run(None, {IMAGE: np.stack(b)}), group):
+                for outputs in pool.map(outputs_of, group):
                     yield from zip(*outputs, strict=True)
 
     def _table(self, exit: Exit) -> FeatureTable:
@@ -132,6 +146,8 @@ class Extractor:
         )
         if exit.cut.gives != "features":
             key += (self.backbone.classifier_digest,)
+        if self._turns:
+            key += ("turned",)
         return FeatureTable(self._cache.entry(*key))
 
     def _int8(self) -> tuple[onnx.ModelProto, str]:
@@ -163,6 +179,13 @@ class Extractor:
             with writing(path) as scratch:
                 onnx.save(to_int8(self.backbone, inputs, self._inner_cuts), scratch, "protobuf")
         return onnx.load(path), variant
+
+
+def _quarter_turns(pixels: NDArray[np.uint8]) -> list[NDArray[np.uint8]]:
+    """Each is stretched back to the picture's own shape."""
+    image = Image.fromarray(pixels)
+    turned = (image.rotate(angle, expand=True) for angle in (0, 90, 180, 270))
+    return [np.asarray(each.resize(image.size)) for each in turned]
 
 
 class NonFiniteFeatures(BackboneError):

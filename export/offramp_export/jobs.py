@@ -9,7 +9,7 @@ from offramp.progress import track
 from offramp_calibrate.evidence import Evidence, Floats, Integers, Outcomes
 from offramp_calibrate.familiarity import Familiarity, likeness_to
 from offramp_calibrate.heads import Head, Trainer
-from offramp_calibrate.planning import in_chain
+from offramp_calibrate.plans import in_chain
 from offramp_calibrate.rules import rule_named
 from offramp_calibrate.samples import Picture
 from offramp_export.costs import Cost
@@ -31,22 +31,13 @@ class Job:
     profile: Profile | None = None  # of another machine, whose costs then decide the plan
     tuned_on: frozenset[bytes] = frozenset()  # hashes of the pictures that fine-tuning saw
 
-    @property
-    def holds_back(self) -> bool:
-        """Whether half of the images are kept from the search, to set the thresholds.
-
-        A search finds the plan that was luckiest. Against labels, the answers that early exits
-        correct make up for that; against a classifier every change counts.
-        """
-        return self.classifier is not None and not self.named
-
 
 @dataclass(frozen=True)
 class Choice:
     """A plan, with what it takes to fit its heads and set its thresholds."""
 
     exits: list[Exit]
-    blends: list[bool]
+    blends: Sequence[float]  # see `Plan`
     reference: Exit
     penalties: Mapping[Exit, float]
     evidence: Evidence

@@ -1,25 +1,19 @@
 """A set of images on which exits are scored, out of fold."""
 
-import copy
 from collections.abc import Iterable, Sequence
+from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
 
 from offramp.errors import DataError
 from offramp.progress import track
-from offramp_calibrate.duplicates import find_groups, likely_classes
 from offramp_calibrate.evaluation import macro_accuracy
-from offramp_calibrate.evidence import UNKNOWN, Evidence, Floats, Integers, Outcomes
+from offramp_calibrate.evidence import UNKNOWN, Evidence, Floats, Integers
 from offramp_calibrate.heads import Trainer
-from offramp_calibrate.rules import rule_named
-from offramp_calibrate.samples import outlines_of
-from offramp_calibrate.scaling import Scaling
-from offramp_export.cuts import evenly_spaced
 from offramp_export.exits import Exit
 from offramp_export.jobs import Job
-
-_LIKENESS_DEPTH = 0.7  # deep enough to ignore a shift, shallow enough to tell two cats apart
+from offramp_export.relatives import find_relatives
 
 
 class Scored(NamedTuple):
@@ -35,16 +29,7 @@ class Panel:
         extractor, options, labels = job.extractor, job.options, job.labels[list(rows)]
         pictures = [job.pictures[row] for row in rows]
         self.extractor, self.pictures, self._options = extractor, pictures, options
-        backbone = extractor.backbone
-        likeness = Exit(evenly_spaced(backbone.cuts, [_LIKENESS_DEPTH])[0], backbone.size)
-        extractor.extract([likeness, *exits] if extractor.pooling == "grid" else exits, pictures)
-        gridded = extractor.with_pooling("grid")  # the same groups, whatever the heads see
-        gridded.extract([likeness], pictures)
-        features = gridded.read(likeness, pictures)
-        features = Scaling.of(features).apply(features)
-        self.classes = likely_classes(labels, features)
-        named = [picture.groups for picture in pictures]
-        groups = find_groups(self.classes, outlines_of(pictures), named, features)
+        groups, self.classes, self.are_altered = find_relatives(extractor, pictures, labels, exits)
         if not job.classifier:
             _check_testable(labels, groups)
         logits = extractor.read(job.classifier, pictures) if job.classifier else None
@@ -56,18 +41,7 @@ class Panel:
         # Scores on the images of fine-tuning, and on their like, are far too confident.
         tuned = [picture.hash in job.tuned_on for picture in pictures]
         counted &= ~np.isin(groups, groups[tuned])
-        # By content, so that an image is on the same side in every panel.
-        firsts = np.unique(groups, return_index=True)[1][groups]
-        held = np.array([job.holds_back and int(pictures[row].hash, 16) % 2 == 1 for row in firsts])
-        self.counted, self._held = np.flatnonzero(counted & ~held), np.flatnonzero(counted & held)
-        if job.holds_back and not (len(self.counted) and len(self._held)):
-            raise DataError("There are too few distinct images to test an exit on. Add more.")
-
-    def held_back(self) -> "Panel":
-        """The images that this panel's scores leave out; see `Job.holds_back`."""
-        other = copy.copy(self)
-        other.counted = self._held
-        return other
+        self.counted = np.flatnonzero(counted)
 
     def score(self, head: str, penalties: dict[Exit, Sequence[float]]) -> dict[Exit, Scored]:
         """Score each exit at the best of its penalties."""
@@ -78,8 +52,8 @@ class Panel:
     def evidence(self, reference: Scored) -> Evidence:
         """With the reference as its only exit."""
         labels, groups = self.trainer.labels[self.counted], self.trainer.groups[self.counted]
-        outcomes = Outcomes.of(reference.scores, rule_named(self._options.parts.rule).confidence)
-        return Evidence(labels, groups, outcomes.answers, [outcomes], True, self._options.keep_head)
+        evidence = Evidence.of_reference(labels, groups, reference.scores, self._options.keep_head)
+        return replace(evidence, altered=self.are_altered)
 
     def _score(self, exit: Exit, head: str, penalties: Sequence[float]) -> Scored:
         features, trainer = self.extractor.read(exit, self.pictures), self.trainer

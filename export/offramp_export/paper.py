@@ -2,11 +2,12 @@
 
 import numpy as np
 
-from offramp_calibrate.evidence import Evidence, Outcomes
+from offramp_calibrate.evidence import Evidence, Integers, Outcomes
 from offramp_calibrate.heads import SKLEARN_PENALTY, Trainer
 from offramp_calibrate.rules import rule_named
 from offramp_export.candidates import in_precisions, spaced_exits
 from offramp_export.jobs import Choice, Job
+from offramp_export.panel import Panel
 
 
 def choose_as_paper(job: Job) -> Choice:
@@ -17,10 +18,16 @@ def choose_as_paper(job: Job) -> Choice:
     )
     extractor.extract(exits, pictures)
 
-    alone = np.arange(len(labels))
+    # The paper takes every image to be independent. A promise cannot.
+    rule, rows = rule_named(parts.rule), np.arange(len(labels))
+    groups: Integers = rows
+    altered = False
+    if rule.promises:
+        panel = Panel(job, range(len(labels)), [])
+        groups, altered = panel.trainer.groups, panel.are_altered
     trainer = Trainer(
         labels,
-        alone,
+        groups,
         len(job.classes),
         balanced=False,
         seed=job.options.seed,
@@ -28,23 +35,23 @@ def choose_as_paper(job: Job) -> Choice:
     )
     validates = trainer.folds(2) == 1  # stratified, with delta = 0.5
     if job.tuned_on:  # which is such a half too
-        validates = np.array([picture.hash not in job.tuned_on for picture in pictures])
+        tuned = [picture.hash in job.tuned_on for picture in pictures]
+        validates = ~np.isin(groups, groups[tuned])
     outcomes = []
     for exit in exits:
         features = extractor.read(exit, pictures)
         head = trainer.fit(features, parts.head, SKLEARN_PENALTY, ~validates)
-        outcomes.append(
-            Outcomes.of(head.scores(features[validates]), rule_named(parts.rule).confidence)
-        )
-    evidence = Evidence(labels[validates], alone[validates], outcomes[-1].answers, outcomes, True)
+        outcomes.append(Outcomes.of(head.scores(features[validates]), rule.confidence))
+    tested = (labels[validates], groups[validates])
+    evidence = Evidence(*tested, outcomes[-1].answers, outcomes, True, altered=altered)
     penalties = dict.fromkeys(exits, SKLEARN_PENALTY)
     return Choice(
         exits,
-        [False] * len(exits),
+        [0] * len(exits),
         exits[-1],
         penalties,
         evidence,
-        alone[validates],
+        rows[validates],
         trainer,
         labels,
     )

@@ -19,7 +19,7 @@ from offramp_calibrate.evidence import UNKNOWN, Integers
 from offramp_calibrate.publishing import check_target, publishing
 from offramp_calibrate.rules import rule_named
 from offramp_calibrate.samples import Picture, class_numbers, read_pictures
-from offramp_calibrate.settings import explain_rule, explain_shortage
+from offramp_calibrate.settings import explain_limits
 from offramp_export.assembly import write_model
 from offramp_export.backbones import Backbone, load_backbone
 from offramp_export.cache import open_cache
@@ -56,8 +56,7 @@ def export(
         choice = choose(job)
         with publishing(Path(out)) as draft:
             stages = write_model(draft, job, choice)
-    _explain(job, choice)
-    explain_rule(stages[0])
+    _explain(job, choice, stages[0])
     return stages
 
 
@@ -167,11 +166,11 @@ def _own_answers(extractor: Extractor, classifier: Exit, pictures: Sequence[Pict
     return answers
 
 
-def _explain(job: Job, choice: Choice) -> None:
+def _explain(job: Job, choice: Choice, stage: StageInfo) -> None:
     """Tell the user what limited the result."""
     labelled = job.labels != UNKNOWN
     labels, groups = job.labels[labelled], choice.trainer.groups[labelled]
-    if (count := len(set(groups))) < len(groups):
+    if (count := len(set(groups))) < len(groups) and not stage.advice:
         log.info("With near-duplicates taken together, %d images count as %d.", len(groups), count)
     for label in () if job.classifier else np.unique(labels):
         if len(set(groups[labels == label])) == 1:
@@ -180,15 +179,13 @@ def _explain(job: Job, choice: Choice) -> None:
                 "be estimated. Add images from another source.",
                 job.classes[label],
             )
-    if job.tuned_on or job.holds_back:
-        user = "Fine-tuning" if job.tuned_on else "The search"
-        log.info("%s takes half of the images; only the others set thresholds.", user)
-    if rule_named(job.options.parts.rule).promises:
-        explain_shortage(choice.evidence, max(2, len(choice.exits)), job.options.alpha)
-        if choice.reference.precision != "fp32":
-            log.warning(
-                "These images cannot show that %s stays within alpha of FP32. As you asked for "
-                "it, the promise is held against %s.",
-                choice.reference.precision.upper(),
-                choice.reference,
-            )
+    if job.tuned_on:
+        log.info("Fine-tuning takes half of the images; only the others set thresholds.")
+    if rule_named(job.options.parts.rule).promises and choice.reference.precision != "fp32":
+        log.warning(
+            "These images cannot show that %s stays within alpha of FP32. As you asked for it, "
+            "the promise is held against %s.",
+            choice.reference.precision.upper(),
+            choice.reference,
+        )
+    explain_limits(stage)

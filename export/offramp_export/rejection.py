@@ -1,5 +1,6 @@
 """Make a chosen plan refuse images of none of its classes."""
 
+import math
 import tempfile
 from collections.abc import Iterator
 from dataclasses import replace
@@ -11,8 +12,7 @@ from PIL import Image
 
 from offramp.errors import DataError
 from offramp_calibrate.evidence import UNKNOWN, Floats
-from offramp_calibrate.familiarity import early_gate, fit_familiarity, refusal_threshold
-from offramp_calibrate.promise import images_needed
+from offramp_calibrate.familiarity import fit_familiarity, with_gates
 from offramp_calibrate.samples import read_pictures
 from offramp_export.jobs import Choice, Job, exit_outcomes, exit_scores, fit_heads, pooled_features
 
@@ -20,14 +20,9 @@ _GRAINS = (1, 2, 4, 8, 16, 32, 64, 128)  # cells a side
 
 
 def refusing_strangers(job: Job, choice: Choice, share: float) -> Choice:
-    """The last exit reports familiarity, and the others answer only what is familiar to them.
-
-    Two kinds of image stand in for strangers, if the last exit refuses them: the odd ones among
-    the known, for near misses, and random patterns, to which a shallow exit can be blind.
-    """
     evidence = choice.evidence
     known = evidence.labels != UNKNOWN  # there may be strangers among the unlabelled
-    if known.sum() < (needed := images_needed(1, share)):
+    if known.sum() < (needed := math.ceil(1 / share - 1 - 1e-9)):
         raise DataError(
             f"To refuse at most {share:.1%} of the known images takes {needed} of them, "
             f"and there are {known.sum()} to spare. Add labelled images, or raise --reject-share."
@@ -39,19 +34,9 @@ def refusing_strangers(job: Job, choice: Choice, share: float) -> Choice:
         measures.append(measure)
         values.append(familiarity)
 
-    samples = [
-        [own[known] for own in values],
-        _on_patterns(job, replace(choice, familiarity=measures)),
-    ]
-    refusal = refusal_threshold(values[-1][known], share)
-    for index, measure in enumerate(measures[:-1]):
-        stand_ins = [sample[index][sample[-1] <= refusal] for sample in samples]
-        measures[index] = measure._replace(gate=early_gate(values[index][known], stand_ins, share))
-    exits = [
-        replace(outcomes, confidence=measure.confidence(outcomes.confidence, own))
-        for outcomes, measure, own in zip(evidence.exits, measures, values, strict=True)
-    ]
-    return replace(choice, evidence=replace(evidence, exits=exits), familiarity=measures)
+    of_patterns = _on_patterns(job, replace(choice, familiarity=measures))
+    evidence, measures = with_gates(evidence, measures, values, of_patterns, share)
+    return replace(choice, evidence=evidence, familiarity=measures)
 
 
 def _on_patterns(job: Job, choice: Choice) -> list[Floats]:

@@ -3,13 +3,14 @@
 import logging
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
-from itertools import islice, product
+from itertools import product
 
 from offramp_calibrate.classifiers import HEADS, LS_SVM
-from offramp_calibrate.evidence import UNKNOWN, Outcomes
+from offramp_calibrate.evidence import RISK, UNKNOWN
 from offramp_calibrate.heads import PENALTIES, SCREENING_PENALTY
-from offramp_calibrate.planning import Candidate, Planner, in_chain
-from offramp_calibrate.promise import Promise, images_needed
+from offramp_calibrate.losses import LossMeter, images_needed
+from offramp_calibrate.planning import Planner, Space
+from offramp_calibrate.plans import Candidate
 from offramp_calibrate.rules import rule_named
 from offramp_export.candidates import faster_precision, in_precisions, other_lanes, reference_lane
 from offramp_export.costs import Cost, cost_of, time_exits
@@ -21,7 +22,7 @@ from offramp_export.panel import Panel, Scored, screening_rows
 log = logging.getLogger(__name__)
 
 _SCREENING_IMAGES = 3200
-_FINAL_PLANS, _FINAL_REFERENCES = 8, 3
+_FINAL_REFERENCES = 3
 _REFUSING_DEPTH = 0.8
 _HARMLESS_LOSS = 0.02  # past this, FP32 is screened at every size beside the fast precision
 
@@ -31,45 +32,76 @@ Scores = Mapping[Exit, Scored]
 def choose_fastest(job: Job) -> Choice:
     rows = screening_rows(job.labels, _SCREENING_IMAGES, job.options.seed)
     panel = Panel(job, rows, _reference_lane(job))
-    scores = _screen(job, panel)
-    costs = _costs(job, list(scores))
+    scores = screen(job, panel)
+    costs = exit_costs(job, list(scores))
     screened = {exit: (scored.accuracy, costs[exit]) for exit, scored in scores.items()}
+    leading = _references(job, scores)[:_FINAL_REFERENCES]
+    tuned = panel.score(LS_SVM, dict.fromkeys(leading, PENALTIES))
+    reference = _references(job, tuned)[0]
 
-    leading = islice(_choices(job, panel, scores, costs), _FINAL_PLANS)
-    finalists = [exit for choice in leading for exit in choice.exits]
-    finalists += [*_references(job, scores)[:_FINAL_REFERENCES], *_fallback(job, scores)]
-    scores = panel.score(LS_SVM, dict.fromkeys(finalists, PENALTIES))
-    if len(rows) < len(job.pictures):
-        panel = Panel(job, range(len(job.pictures)), finalists)
-        scores = panel.score(LS_SVM, _own_penalties(scores, finalists))
-    best = next(_choices(job, panel, scores, costs))
+    candidates = {exit: Candidate(exit.lane, exit.cut.position, *costs[exit]) for exit in scores}
+    exit_of = {candidate: exit for exit, candidate in candidates.items()}
+    space = _space(job, candidates, reference, scores)
+    planner = Planner(space, rule_named(job.options.parts.rule), job.options.alpha)
+    proposed = planner.propose(
+        panel.evidence(tuned[reference]),
+        {candidates[exit]: scored.scores for exit, scored in {**scores, **tuned}.items()},
+        _worth(job, panel, tuned[reference]),
+    )
 
-    if job.options.parts.head != LS_SVM:
-        # Other heads are too slow to screen with, so they take over the exits and their penalties.
-        finalists = [
-            *best.exits,
-            best.reference,
-            _references(job, scores)[0],
-            *_fallback(job, scores),
-        ]
-        scores = panel.score(job.options.parts.head, _own_penalties(scores, finalists))
-        best = next(_choices(job, panel, scores, costs, job.options.parts.head))
-    if job.holds_back:
-        best = _tested_on(panel.held_back(), job, best)
-    return replace(best, screened=screened)
+    finalists = [exit_of[each] for plan in proposed for each in (*plan.exits, plan.reference)]
+    tuned |= panel.score(LS_SVM, {exit: PENALTIES for exit in finalists if exit not in tuned})
+    penalties = {exit: tuned[exit].penalty for exit in [reference, *finalists]}
+    is_sample = len(rows) < len(job.pictures)
+    if is_sample:
+        panel = Panel(job, range(len(job.pictures)), penalties)
+    # Other heads are too slow to screen with, so they take over the exits and their penalties.
+    if is_sample or job.options.parts.head != LS_SVM:
+        tuned = panel.score(job.options.parts.head, {x: [each] for x, each in penalties.items()})
+    plan, evidence = planner.settle(
+        proposed,
+        panel.evidence(tuned[reference]),
+        {candidates[exit]: scored.scores for exit, scored in tuned.items()},
+    )
+    return Choice(
+        [exit_of[each] for each in plan.exits],
+        plan.blends,
+        exit_of[plan.reference],
+        penalties,
+        evidence,
+        panel.counted,
+        panel.trainer,
+        panel.classes,
+        screened,
+    )
 
 
-def _tested_on(panel: Panel, job: Job, choice: Choice) -> Choice:
-    """The same plan, with its evidence from another panel."""
-    parts = job.options.parts
-    scored = panel.score(parts.head, {exit: [choice.penalties[exit]] for exit in choice.exits})
-    scores = in_chain([scored[exit].scores for exit in choice.exits], choice.blends)
-    outcomes = [Outcomes.of(each, rule_named(parts.rule).confidence) for each in scores]
-    evidence = panel.evidence(scored[choice.reference]).with_exits(outcomes, True)
-    return replace(choice, evidence=evidence, rows=panel.counted)
+def _space(
+    job: Job, candidates: Mapping[Exit, Candidate], reference: Exit, scores: Scores
+) -> Space:
+    precision = job.options.parts.precision
+    allowed = {
+        exit: candidate
+        for exit, candidate in candidates.items()
+        if precision in ("auto", exit.precision) or job.classifier
+    }
+    return Space(
+        list(allowed.values()),
+        candidates[reference],
+        named=list(_in_every_precision(job.named, allowed)) if job.named else [],
+        endings=[candidate for exit, candidate in allowed.items() if _may_end(job, exit)],
+        substitute=None
+        if reference in allowed
+        else allowed[_references(job, scores, precision)[0]],
+    )
 
 
-def _costs(job: Job, exits: Sequence[Exit]) -> dict[Exit, Cost]:
+def _worth(job: Job, panel: Panel, reference: Scored) -> float:
+    """Of all the job's images, if they are like the panel's."""
+    return LossMeter(panel.evidence(reference)).worth * len(job.pictures) / len(panel.pictures)
+
+
+def exit_costs(job: Job, exits: Sequence[Exit]) -> dict[Exit, Cost]:
     """A head has a row of weights for each class, or for each image that it stores."""
     labels = job.labels[job.labels != UNKNOWN]
     rows = len(labels if HEADS[job.options.parts.head].stores_images else set(labels))
@@ -77,7 +109,7 @@ def _costs(job: Job, exits: Sequence[Exit]) -> dict[Exit, Cost]:
     return {exit: cost_of(profile, job.extractor, exit, rows) for exit in exits}
 
 
-def _screen(job: Job, panel: Panel) -> Scores:
+def screen(job: Job, panel: Panel) -> Scores:
     """Score the reference's lane, and then the other lanes that could help."""
     scores: dict[Exit, Scored] = {}
 
@@ -89,9 +121,8 @@ def _screen(job: Job, panel: Panel) -> Scores:
         return max((scores[exit].accuracy for exit in exits), default=0)
 
     score(_reference_lane(job), "fp32")
-    images = Promise(panel.evidence(scores[_references(job, scores)[0]])).images
-    has_more = len(panel.pictures) < len(job.pictures)
-    has_choice = has_more or images + 1e-6 >= images_needed(2, job.options.alpha)
+    worth = _worth(job, panel, scores[_references(job, scores)[0]])
+    has_choice = worth + 1e-6 >= images_needed(job.options.alpha, RISK)
     others = other_lanes(job.extractor.backbone, job.named, job.options.min_size)
     others = others if has_choice or job.named else []
     convertible = [*_reference_lane(job), *others]
@@ -117,60 +148,6 @@ def _screen(job: Job, panel: Panel) -> Scores:
     return scores
 
 
-def _choices(
-    job: Job, panel: Panel, scores: Scores, costs: Mapping[Exit, Cost], head: str = LS_SVM
-) -> Iterator[Choice]:
-    """Plans that keep the promise, fastest first.
-
-    If a precision was demanded and none does, the reference is taken in that precision.
-    """
-    parts = job.options.parts
-    # A threshold that the user gave for their head means nothing on another's scores.
-    rule = parts.rule if head == parts.head else parts.rule.partition("=")[0]
-    candidates = {
-        e: Candidate(
-            e.size,
-            e.cut.position,
-            e.precision,
-            s.scores,
-            *costs[e],
-            e == job.classifier,
-            _may_end(job, e),
-        )
-        for e, s in scores.items()
-    }
-    exit_of = {candidate: exit for exit, candidate in candidates.items()}
-    allowed = {
-        exit: candidate
-        for exit, candidate in candidates.items()
-        if parts.precision in ("auto", exit.precision) or job.classifier
-    }
-    penalties = {exit: scored.penalty for exit, scored in scores.items()}
-    for reference in [_references(job, scores)[0], *_references(job, scores, parts.precision)[:1]]:
-        evidence = panel.evidence(scores[reference])
-        planner = Planner(
-            evidence, candidates[reference], rule, job.options.alpha, vets=not job.named
-        )
-        if job.named:
-            plans = planner.rank(_in_every_precision(job.named, allowed))
-        else:
-            plans = planner.search(list(allowed.values()))
-        for plan in plans:
-            exits, evidence = [exit_of[each] for each in plan.exits], planner.evidence(plan)
-            yield Choice(
-                exits,
-                plan.blends,
-                reference,
-                penalties,
-                evidence,
-                panel.counted,
-                panel.trainer,
-                panel.classes,
-            )
-        if plans:
-            return
-
-
 def _references(job: Job, scores: Scores, precision: str = "fp32") -> list[Exit]:
     """The exits that could be the reference, the most accurate first."""
     if job.classifier:
@@ -188,12 +165,6 @@ def _may_end(job: Job, exit: Exit) -> bool:
     return True
 
 
-def _fallback(job: Job, scores: Scores) -> list[Exit]:
-    """Closer scoring may rule out every plan found so far; with these, one is always left."""
-    demanded = _references(job, scores, job.options.parts.precision)[:1]
-    return demanded + _reference_lane(job) if job.named else demanded
-
-
 def _in_every_precision(
     named: Sequence[Exit], allowed: Mapping[Exit, Candidate]
 ) -> Iterator[list[Candidate]]:
@@ -206,7 +177,3 @@ def _in_every_precision(
 
 def _reference_lane(job: Job) -> list[Exit]:
     return reference_lane(job.extractor.backbone, job.named, job.classifier)
-
-
-def _own_penalties(scores: Scores, exits: Sequence[Exit]) -> dict[Exit, Sequence[float]]:
-    return {exit: [scores[exit].penalty] for exit in exits}

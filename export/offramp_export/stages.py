@@ -12,7 +12,6 @@ from onnx import external_data_helper
 from offramp.executors import CONFIDENCE, EARLIER_SCORES, SCORES
 from offramp.folder import WEIGHTS
 from offramp_calibrate.familiarity import Familiarity
-from offramp_calibrate.planning import BLEND
 from offramp_export.confidence_graphs import CONFIDENCE_GRAPHS, with_familiarity
 from offramp_export.exits import Exit, pooled_for
 from offramp_export.features import Extractor
@@ -28,7 +27,7 @@ class Ending(NamedTuple):
     """What a stage makes of its pooled features."""
 
     head: HeadGraph
-    blends: bool = False
+    blend: float = 0  # the weight of the previous stage's scores
     familiarity: Familiarity | None = None
 
 
@@ -54,7 +53,7 @@ def stage_graphs(
         per_class = [graph.batch, class_count]
         inputs = [
             graph.input,
-            *[tensor_type(EARLIER_SCORES, np.float32, per_class)] * ending.blends,
+            *[tensor_type(EARLIER_SCORES, np.float32, per_class)] * (ending.blend > 0),
         ]
         outputs = [
             tensor_type(SCORES, np.float32, per_class),
@@ -68,9 +67,9 @@ def stage_graphs(
 
 def _finish(graph: Slice, features: str, pooled: str, ending: Ending, measure: str) -> None:
     scores = ending.head(graph, features)
-    if ending.blends:
-        own = graph.op("Mul", scores, graph.constant(1 - BLEND))
-        scores = graph.op("Add", own, graph.op("Mul", EARLIER_SCORES, graph.constant(BLEND)))
+    if ending.blend:
+        own = graph.op("Mul", scores, graph.constant(1 - ending.blend))
+        scores = graph.op("Add", own, graph.op("Mul", EARLIER_SCORES, graph.constant(ending.blend)))
     confidence = CONFIDENCE_GRAPHS[measure](graph, scores)
     if ending.familiarity:
         confidence = with_familiarity(graph, ending.familiarity, pooled, scores, confidence)

@@ -38,7 +38,7 @@ _PER_STAGE = (
     "milliseconds",
 )
 _PER_MODEL = ("format_version", "export_id", "classes", "alpha", "rule", "rejects", "reject_share")
-_ESTIMATES = ("estimated_accuracy", "estimated_loss", "estimated_rejected")
+_ESTIMATES = ("estimated_accuracy", "estimated_loss", "loss_bound", "estimated_rejected", "advice")
 
 Printer = Callable[[Path, Prediction], object]
 
@@ -135,6 +135,8 @@ def inspect_command(model: str, as_json: bool) -> None:
     print(printable(f"Input: {recipe.height} × {recipe.width} {recipe.colours}, {recipe.fit}"))
     print(printable(f"Classes ({len(first.classes)}): {', '.join(first.classes)}"))
     print_model(stages)
+    if first.advice:
+        print(printable(first.advice))
 
 
 @click.command("bench")

@@ -79,6 +79,8 @@ class StageInfo(msgspec.Struct, frozen=True, kw_only=True):
     alpha: float = 0
     estimated_accuracy: float = 0  # of the whole model, out of fold
     estimated_loss: float = 0  # of the whole model against the reference
+    loss_bound: float | None = None  # the 95% upper bound on it; the first release stored none
+    advice: str | None = None  # what would help, if its images limit the model
     estimated_rejected: float = 0  # the share of labelled images
     threshold: float | None = None  # None lets no image leave, or at the last stage every one
     temperature: Annotated[float, msgspec.Meta(gt=0)] = 1

@@ -51,6 +51,10 @@ def print_model(stages: Sequence[StageInfo], with_speed: bool = True) -> None:
         f"Estimated loss: {100 * first.estimated_loss:.2f} points against "
         f"{printable(origin.reference)}; alpha {first.alpha:g}, rule {printable(first.rule)}."
     )
+    if first.loss_bound is None:
+        print("Bound on the loss: none is stored; `offramp calibrate` works one out.")
+    else:
+        print(f"Bound on the loss: {100 * first.loss_bound:.2f} points, with 95% confidence.")
     if first.rejects:
         print(f"Rejected, and counted as wrong: {first.estimated_rejected:.2%} of known images.")
     if origin.profile:

@@ -1,5 +1,6 @@
 import errno
 import json
+import re
 import shutil
 import subprocess
 import sys
@@ -45,6 +46,32 @@ def test_new_images_count_once(model_copy, held_out, tmp_path):
     assert 300 + 80 < grown <= 300 + 120
     calibrate(model_copy, unlabelled=tiny.write_pictures(tmp_path / "more", each=5, seed=7))
     assert grown + 5 < counted(model_copy) <= grown + 15
+
+
+def test_too_few_new_images_are_kept_until_there_are_enough(model_copy, tmp_path, cli):
+    def add(seed, each):
+        data = tiny.write_pictures(tmp_path / str(seed), each=each, seed=seed)
+        status, output, messages = cli("calibrate", model_copy, "--data", data)
+        assert (status, "Bound on the loss" in output) == (0, True)
+        return messages, Record.load(model_copy, read_folder(model_copy)[0]).evidence.newest.sum()
+
+    messages, first = add(5, each=15)
+    assert re.search(r"not yet shown for images like the new ones.* about \d+ more", messages)
+    messages, both = add(6, each=100)
+    assert "not yet shown" not in messages
+    assert both > first + 150
+    messages, third = add(7, each=15)
+    assert "not yet shown" in messages
+    assert third <= 45
+
+
+def test_new_images_that_are_given_again_stay_among_the_newest(model_copy, tmp_path):
+    counts = []
+    for seed, each in ((5, 110), (6, 10)):
+        first = calibrate(model_copy, data=tiny.write_pictures(tmp_path / "new", each, seed))[0]
+        counts.append(Record.load(model_copy, first).evidence.newest.sum())
+        assert "not yet shown" not in (first.advice or "")
+    assert counts[0] < counts[1] <= counts[0] + 30
 
 
 def test_fitted_images_and_their_near_duplicates_are_not_new(model_copy, train, tmp_path):
@@ -98,7 +125,11 @@ def test_an_alpha_that_the_last_exit_alone_exceeds_is_refused(model_copy):
     flawless = replace(record.evidence, reference=record.evidence.labels)
     replace(record, evidence=flawless).save(model_copy, stage.export_id)
     with pytest.raises(UsageError, match="export again"):
-        calibrate(model_copy, alpha=0.05)
+        calibrate(model_copy, alpha=0.02)
+    at_its_own_alpha = calibrate(model_copy)
+    assert [stage.threshold for stage in at_its_own_alpha] == [None] * 3
+    assert at_its_own_alpha[0].loss_bound > 0.025
+    assert "export again" in at_its_own_alpha[0].advice
 
 
 def test_a_full_disk_leaves_the_model_whole(model_copy, cli, monkeypatch):
@@ -143,7 +174,7 @@ def test_killed_at_each_file_operation_in_turn(model_copy):
     command = [sys.executable, "-c", KILLER, model_copy]
     alphas = subprocess.run(command, capture_output=True, check=True, timeout=200).stdout.split()
     assert len(alphas) > 20
-    assert (alphas[0], alphas[-1]) == (b"0.1", b"0.2")
+    assert (alphas[0], alphas[-1]) == (b"0.025", b"0.2")
     assert list(model_copy.parent.iterdir()) == [model_copy]
 
 

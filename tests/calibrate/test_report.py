@@ -87,7 +87,7 @@ def test_the_page_is_self_contained_and_agrees_with_the_results(
         assert attributes.get("src", "data:").startswith("data:")
 
 
-@pytest.mark.parametrize("alpha", [0.1, 0.2])
+@pytest.mark.parametrize("alpha", [0.025, 0.2])
 def test_a_point_is_what_calibrating_to_its_alpha_gives(
     model, model_copy, held_out, evaluation, calibration, exits, alpha
 ):
@@ -110,9 +110,9 @@ def test_alphas_that_the_last_exit_cannot_keep_are_skipped(model, evaluation, ca
     mended = np.flatnonzero(last != labels)[:3]
     reference[mended] = labels[mended]
     evidence = replace(calibration, reference=reference, last_is_reference=False)
-    assert 0.02 < Promise(evidence).loss([], [])[1] < 0.03
+    assert 0.03 < Promise(evidence, 0.1).last_exit_loss().bound < 0.05
     points = sweep(model.stages, evidence, exits, evaluation.labels, [1, 2, 4])
-    assert [point.alpha for point in points] == [0.03, 0.05, 0.1, 0.2]
+    assert [point.alpha for point in points] == [0.025, 0.05, 0.1, 0.2]
 
 
 def test_closed_stages_cost_time_only_if_they_feed_another(model):

@@ -64,7 +64,7 @@ def test_without_exits_it_plans_and_keeps_the_promise(run, train, held_out_paths
     model = run(train, alpha=0.05, min_size=32)
     reference = model.stages[0].origin.reference.split()[0]
     ours = accuracy(model, held_out_paths)
-    assert model.stages[0].estimated_loss <= 0.05
+    assert model.stages[0].estimated_loss <= model.stages[0].loss_bound <= 0.05
     assert sum(stage.share for stage in model.stages) == pytest.approx(1)
     assert ours >= accuracy(run(train, exits=reference, precision="fp32"), held_out_paths) - 0.05
 
@@ -87,7 +87,8 @@ def test_too_few_images_give_one_exit_and_advice(cli, backbone_file, few, tmp_pa
     )
     (stage,) = offramp.load(tmp_path / "m").stages
     assert (status, stage.origin.reference) == (0, f"{stage.exit} (fp32)")
-    assert "need 199" in messages
+    assert "No image can leave early" in messages
+    assert "Bound on the loss: 0.00 points" in output
     assert stage.exit in output
     assert "Speed-up" in output
 
@@ -183,25 +184,25 @@ def test_no_pass_is_repeated_and_changes_are_noticed(run, few, passes, tmp_path)
     options = {"exits": "stem@48,last", "precision": "int8"}
     aside = (data / "vertical").rename(tmp_path / "vertical")
     run(data, **options)
-    assert sorted(passes) == [32, 34, 34, 34]  # INT8's ranges, the reference, and two sizes
+    assert sorted(passes) == [32, *[34] * 4]  # INT8's ranges; the reference, turned, and two sizes
 
     passes.clear()
     run(data, head="linear-svm", **options)
     assert passes == []
     aside.rename(data / "vertical")
     run(data, **options)
-    assert passes == [17] * 3
+    assert passes == [17] * 4
 
     passes.clear()
     changed = next(data.glob("vertical/*"))
     Image.open(changed).rotate(180).save(changed)
     run(data, **options)
-    assert passes == [1] * 3
+    assert passes == [1] * 4
 
     passes.clear()
     other = tiny.Net(seed=1)
     run(data, other.save(tiny.resnet(other), tmp_path / "tiny.onnx"), **options)
-    assert sorted(passes) == [32, 51, 51, 51]
+    assert sorted(passes) == [32, *[51] * 4]
 
 
 def test_an_interrupted_export_resumes(run, few, passes, monkeypatch):
@@ -216,7 +217,7 @@ def test_an_interrupted_export_resumes(run, few, passes, monkeypatch):
         patch.setattr(FeatureTable, "add", add)
         run(few, exits="last")
     run(few, exits="last")
-    assert passes == [30, 10]
+    assert passes == [30, 10, 30]  # the last is for turned copies
 
 
 def test_the_cache_is_trimmed_oldest_first_once_nobody_uses_it(tmp_path, monkeypatch):
@@ -311,15 +312,37 @@ def test_killed_while_writing_it_leaves_the_earlier_model(run, backbone_file, fe
     assert [path.name for path in tmp_path.iterdir()] == ["out"]
 
 
-def test_rows_of_one_group_are_left_out_together(run, few, tmp_path):
+@pytest.mark.parametrize("options", [{}, {"method": "paper", "rule": "harms"}])
+def test_rows_of_one_group_are_left_out_together(run, few, tmp_path, options):
     rows = [
         f"{path},{path.parent.name},patient {i // 5}"
         for i, path in enumerate(sorted(few.glob("*/*")))
     ]
     (tmp_path / "list.csv").write_text("\n".join(["path,label,group", *rows]))
-    model = run(tmp_path / "list.csv", exits="last")
-    groups = Record.load(model.folder, model.stages[0]).evidence.groups.reshape(6, 5)
+    model = run(tmp_path / "list.csv", exits="last", **options)
+    groups = Record.load(model.folder, model.stages[0]).evidence.groups.reshape(-1, 5)
     assert (groups == groups[:, :1]).all()
+    assert len(set(groups[:, 0])) == (3 if options else 6)  # the paper tests on half
+
+
+@pytest.mark.parametrize("name", ["{photo}_bmp.rf.{turn:032x}.png", "{turn}{photo}.png"])
+def test_turned_copies_count_as_one_photo(run, tmp_path, name):
+    random = np.random.default_rng(0)
+    for photo in range(120):
+        folder = tmp_path / "data" / str(photo % 2)
+        folder.mkdir(parents=True, exist_ok=True)
+        cells = Image.fromarray(random.integers(0, 256, (3, 3, 3), np.uint8)).resize((96, 96))
+        for turn in range(3):
+            cells.rotate(90 * turn).save(folder / name.format(photo=f"{photo:03}", turn=turn))
+    model = run(tmp_path / "data", exits="stem,last", alpha=0.1, precision="fp32")
+    evidence = Record.load(model.folder, model.stages[0]).evidence
+    assert len(set(evidence.groups)) <= 120
+    assert not evidence.forgiving.any()
+    assert "unaltered photos" in model.stages[0].advice
+
+
+def test_plain_photos_are_not_taken_for_altered_copies(model):
+    assert Record.load(model.folder, model.stages[0]).evidence.forgiving.all()
 
 
 @pytest.mark.parametrize("kind", ["file", "folder", "look-alike"])

@@ -9,7 +9,6 @@ from offramp.errors import BackboneError, DataError
 from offramp.images import read_image
 from offramp_export import export
 from offramp_export.options import Options
-from offramp_export.panel import Panel
 from offramp_export.pipeline import choose, open_job
 
 
@@ -81,19 +80,12 @@ def test_a_bare_backbone_has_no_head_to_keep(backbone_file, train, tmp_path):
         )
 
 
-def test_the_search_never_sees_the_images_that_set_thresholds(train, tmp_path, monkeypatch):
+def test_past_the_screening_sample_every_image_tests_the_plan(train, tmp_path, monkeypatch):
+    monkeypatch.setattr("offramp_export.selection._SCREENING_IMAGES", 150)
     net, output = classifier(train, "Softmax")
-    scored, original = [], Panel.score
-
-    def score(panel, head, penalties):
-        scored.append(panel.counted.tolist())
-        return original(panel, head, penalties)
-
-    monkeypatch.setattr(Panel, "score", score)
-    options = Options(keep_head=True, unlabelled=train, alpha=0.08, preprocess="inception")
+    options = Options(keep_head=True, unlabelled=train, alpha=0.2, preprocess="inception")
     with open_job(net.save(output, tmp_path / "mine.onnx"), None, options) as job:
         choice = choose(job)
-    assert len(choice.exits) > 1
-    searched = {row for rows in scored[:-1] for row in rows}
-    assert sorted([*searched, *choice.rows]) == list(range(300))
-    assert 100 < len(choice.evidence.labels) == len(choice.rows) < 200
+    assert choice.rows.tolist() == list(range(300))
+    assert choice.exits[-1] == choice.reference == job.classifier
+    np.testing.assert_array_equal(choice.evidence.reference, job.labels)

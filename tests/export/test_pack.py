@@ -17,7 +17,7 @@ from offramp.folder import read_folder, stage_path
 from offramp.images import read_image
 from offramp.metadata import Recipe, known_image
 from offramp.stage_files import read_stage, write_stage
-from offramp_calibrate.planning import Plan
+from offramp_calibrate.forecast import Forecast
 from offramp_export import export, packing
 from offramp_export.graphs import Builder, tensor_type, untyped
 from offramp_export.packing import pack
@@ -158,7 +158,7 @@ def few(tmp_path_factory):
     ],
 )
 def test_float_plans(backbone_file, few, images, tmp_path, monkeypatch, precision, exits, blends):
-    monkeypatch.setattr(Plan, "blends", property(lambda plan: blends[: len(plan.exits)]))
+    monkeypatch.setattr(Forecast, "blends", lambda *_: [0.5 * each for each in blends])
     folder, sample = tmp_path / "model", images[::4]
     export_with_even_shares(backbone_file, few, folder, sample, exits=exits, precision=precision)
     path = pack(folder, tmp_path / "packed.onnx")

@@ -86,9 +86,14 @@ def test_labels_and_paths_stay_text(cli, model_copy, held_out_paths, tmp_path, m
 
 def test_inspect(cli, model):
     summary = json.loads(cli("inspect", model.folder, "--json")[1])
-    assert (summary["classes"], summary["alpha"]) == (list(model.classes), 0.1)
+    assert (summary["classes"], summary["alpha"]) == (list(model.classes), 0.025)
     assert [stage["exit"] for stage in summary["stages"]] == ["stem@48", "down@48", "block3@96"]
-    assert f"{model.stages[0].threshold:.3f}" in cli("inspect", model.folder)[1]
+    first, text = model.stages[0], cli("inspect", model.folder)[1]
+    assert first.estimated_loss < summary["loss_bound"] == first.loss_bound <= 0.025
+    assert f"{first.threshold:.3f}" in text
+    assert f"Bound on the loss: {100 * first.loss_bound:.2f} points" in text
+    assert "safety margin" in summary["advice"]
+    assert summary["advice"] in text
 
 
 def test_bench_counts_the_real_exits(cli, model, held_out, held_out_paths):

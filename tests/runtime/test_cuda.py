@@ -37,7 +37,7 @@ def device(request):
 def half_model(tmp_path_factory, backbone_file, train, device):
     """FP16 stages that start, continue and restart, planned on `device` and opened on the CPU."""
     out = tmp_path_factory.mktemp("fp16") / "model"
-    settings = {"exits": "stem@48,down@48,last", "preprocess": "inception", "alpha": 0.1}
+    settings = {"exits": "stem@48,down@48,last", "preprocess": "inception", "alpha": 0.025}
     export(backbone_file, train, out, precision="fp16", device=device.kind, **settings)
     return offramp.load(out, device="cpu", threads=1)
 

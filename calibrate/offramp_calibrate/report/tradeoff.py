@@ -35,8 +35,10 @@ def sweep(
 
     Thresholds come from `calibration` alone. `exits` and `labels` only score them.
     """
-    rule, own_alpha = stages[0].rule, stages[0].alpha
-    least = Promise(calibration).loss([], [])[1] if rule_named(rule).promises else 0
+    rule, own_alpha = rule_named(stages[0].rule), stages[0].alpha
+    least = 0.0
+    if rule.promises:
+        least = Promise(calibration, own_alpha, rule.forgives).last_exit_loss().bound
     points = []
     for alpha in sorted({own_alpha, *(alpha for alpha in _ALPHAS if alpha >= least)}):
         thresholds = model_thresholds(calibration, stages[0], alpha)
