@@ -1,0 +1,59 @@
+"""A file of many exits' scores, whose images are taken to be all the images there are.
+
+An export sees a draw from them, with replacement, and is then scored on them all. That gives its
+true loss, with no test noise.
+
+    labels           images                     class numbers
+    scores           exits × images × classes   int16, out of fold; multiply by `step`
+    backbone, size   exits                      they name its lane, with `precision` if it is there
+    depth            exits                      the order within a lane
+    reach, toll      exits                      milliseconds, as in `Candidate`
+"""
+
+from collections.abc import Sequence
+from functools import lru_cache
+from pathlib import Path
+from typing import NamedTuple
+
+import click
+import numpy as np
+
+from offramp_calibrate.evidence import Floats, Integers
+from offramp_calibrate.plans import Candidate, Scores
+
+
+class Population(NamedTuple):
+    labels: Integers
+    scores: Scores
+    references: list[Candidate]  # the strongest backbone's exits in its native lane
+
+    def scores_of(self, rows: Integers) -> dict[Candidate, Floats]:
+        return {exit: scores[rows] for exit, scores in self.scores.items()}
+
+
+@lru_cache(1)
+def read_population(path: Path, backbones: Sequence[str]) -> Population:
+    """Of those backbones, or of all. The strongest is the one that stands last in the file."""
+    with np.load(path) as file:
+        names, sizes = file["backbone"].tolist(), file["size"].tolist()
+        precisions = file["precision"].tolist() if "precision" in file else ["fp32"] * len(names)
+        used = {_named(name, names) for name in backbones} or set(names)
+        lanes, step = list(zip(names, sizes, precisions, strict=True)), np.float32(file["step"])
+        numbers = (file[name].tolist() for name in ("depth", "reach", "toll"))
+        exits = map(Candidate, lanes, *numbers)
+        scores = {
+            exit: each * step
+            for exit, each, name in zip(exits, file["scores"], names, strict=True)
+            if name in used
+        }
+        labels = file["labels"].astype(np.int64)
+    strongest = max(used, key=names.index)
+    native = max(lanes, key=lambda lane: (lane[0] == strongest, lane[2] == "fp32", lane[1]))
+    return Population(labels, scores, [exit for exit in scores if exit.lane == native])
+
+
+def _named(start: str, names: Sequence[str]) -> str:
+    found = {name for name in names if name.lower().startswith(start.lower())}
+    if start not in found and len(found) != 1:
+        raise click.UsageError(f"{start!r} does not name one of {', '.join(sorted(set(names)))}.")
+    return start if start in found else found.pop()
