@@ -2,14 +2,8 @@
 
 import numpy as np
 
+from benchmarks.promise.populations import scores_of
 from offramp_calibrate.evidence import Evidence, Outcomes
-
-
-def scores_of(labels, skills, seed=0):
-    """An exit for each skill. They find the same images hard, and err independently."""
-    random, classes = np.random.default_rng(seed), labels.max() + 1
-    ease = random.gamma(4, 0.25, (len(labels), 1)) * np.eye(classes)[labels]
-    return [((s * ease + random.normal(size=ease.shape)) / (1 + s)).astype("f") for s in skills]
 
 
 def simulate(labels, skills, seed=0):

@@ -6,7 +6,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from simulated import scores_of
+from benchmarks.promise.populations import scores_of
 
 
 def benchmark(*arguments):

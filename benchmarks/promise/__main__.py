@@ -26,7 +26,7 @@ def run_table(folder: str, draws: int, seed: int) -> dict[str, float]:
     """Print a line for each setting. The totals are over those that have a time to beat."""
     results = {}
     for setting in TABLE:
-        in_folder = setting._replace(scores=str(Path(folder, setting.scores)))
+        in_folder = setting._replace(scores=setting.scores and str(Path(folder, setting.scores)))
         results[setting] = measure(in_folder, draws, seed)
         print(json.dumps(setting._asdict() | results[setting]), flush=True)
     timed = [(result, each.to_beat) for each, result in results.items() if each.to_beat]

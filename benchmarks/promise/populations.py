@@ -11,7 +11,7 @@ true loss, with no test noise.
 """
 
 from collections.abc import Sequence
-from functools import lru_cache
+from functools import cache, lru_cache
 from pathlib import Path
 from typing import NamedTuple
 
@@ -57,3 +57,20 @@ def _named(start: str, names: Sequence[str]) -> str:
     if start not in found and len(found) != 1:
         raise click.UsageError(f"{start!r} does not name one of {', '.join(sorted(set(names)))}.")
     return start if start in found else found.pop()
+
+
+@cache
+def rivals() -> Population:
+    """150 cheap exits that differ in nothing but luck, which is the hardest case for a search."""
+    labels = np.arange(8000) % 4
+    exits = [Candidate(lane, 0, 1 + lane / 1000, 0.1) for lane in range(150)]
+    reference = Candidate("reference", 0, 20, 0.1)
+    scores = scores_of(labels, [*[3.5] * len(exits), 9])
+    return Population(labels, dict(zip([*exits, reference], scores, strict=True)), [reference])
+
+
+def scores_of(labels: Integers, skills: Sequence[float], seed: int = 0) -> list[Floats]:
+    """Made-up exits, one for each skill. They find the same images hard, and err independently."""
+    random, classes = np.random.default_rng(seed), labels.max() + 1
+    ease = random.gamma(4, 0.25, (len(labels), 1)) * np.eye(classes)[labels]
+    return [((s * ease + random.normal(size=ease.shape)) / (1 + s)).astype("f") for s in skills]

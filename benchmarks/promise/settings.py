@@ -11,12 +11,12 @@ import numpy as np
 from threadpoolctl import threadpool_limits
 
 from benchmarks.promise.paths import PATHS, Draw, Result
-from benchmarks.promise.populations import Population, read_population
+from benchmarks.promise.populations import Population, read_population, rivals
 from offramp.progress import track
 
 
 class Setting(NamedTuple):
-    scores: str  # the file
+    scores: str | None  # the file, or None for the made-up `rivals`
     images: int
     backbones: str  # the starts of their names, between commas; none for all
     path: str = "plain"
@@ -36,6 +36,7 @@ TABLE = [
     Setting("terriers.npz", 1140, "M,R", to_beat=4.02),
     Setting("steel.npz", 600, "M,R", to_beat=0.47),
     Setting("steel.npz", 300, "M,R", to_beat=0.84),
+    Setting(None, 1000, ""),
     Setting("flowers.npz", 2000, "M,R", "rare-class"),
     Setting("steel.npz", 2000, "M,R", "rare-class"),
     Setting("flowers.npz", 2000, "M,R,D", "groups"),
@@ -84,4 +85,6 @@ def _export(setting: Setting, seed: int, number: int) -> Result:
 
 
 def _population(setting: Setting) -> Population:
+    if setting.scores is None:
+        return rivals()
     return read_population(Path(setting.scores), tuple(filter(None, setting.backbones.split(","))))

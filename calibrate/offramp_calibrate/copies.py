@@ -17,16 +17,14 @@ _ALTERATION = (
     r"|nois[ey]|bright(?:ness|er)?|contrast){1,3}(?:[ _-]?\d+)?"
 )
 _NAMES_OF_COPIES = [
-    re.compile(pattern, re.IGNORECASE)
-    for pattern in (
-        r"(.+)\.rf\.[0-9a-f]+",  # Roboflow
-        r".+_original_(.+)\.\w+_[0-9a-f]{8}(?:-[0-9a-f]+){4}",  # Augmentor
-        rf"(.+?)(?:[ _.-]{_ALTERATION}){{1,6}}",
-        rf"{_ALTERATION}[ _-](.*[^\d _-].*)",  # before a name that is more than a number
-    )
+    re.compile(r"(.+)\.rf\.[0-9a-f]+"),  # Roboflow
+    re.compile(r".+_original_(.+)\.\w+_[0-9a-f]{8}(?:-[0-9a-f]+){4}"),  # Augmentor
+    re.compile(rf"(.+?)(?:[ _.-]{_ALTERATION}){{1,6}}", re.IGNORECASE),
+    re.compile(rf"{_ALTERATION}[ _-](.*[^\d _-].*)", re.IGNORECASE),  # before more than a number
 ]
+_SURE_SIGN = re.compile(r"\.rf\.|_original_|(?<!20\d\d.)aug|flip|mirror", re.IGNORECASE)
 _MANY = 0.25  # of the images
-_FEW_COPIES, _LARGEST_SHARE = 8, 0.2  # of a class; more than both are not copies of one photo
+_FEW_COPIES = 8
 
 
 class Originals(NamedTuple):
@@ -39,14 +37,16 @@ def find_originals(pictures: Sequence[Picture]) -> Originals:
     places = [(picture.path.parent, picture.label) for picture in pictures]
     names = [_original_name(picture.path.stem) for picture in pictures]
     in_place, namesakes = Counter(places), Counter(zip(places, names, strict=True))
+    stems = set(zip(places, (picture.path.stem for picture in pictures), strict=True))
     originals: list[Hashable] = []
     copies = 0
     for picture, place, name in zip(pictures, places, names, strict=True):
-        count = namesakes[place, name]
-        # In a class called "black rot", leaf_rot_1 to leaf_rot_500 are different leaves.
-        is_series = count > max(_FEW_COPIES, _LARGEST_SHARE * in_place[place])
+        count, stem = namesakes[place, name], picture.path.stem
+        # leaf_rot_1 to leaf_rot_500 are different leaves, and 2023_aug_1 and on are days.
+        is_proven = (place, name) in stems or bool(_SURE_SIGN.search(stem))
+        is_series = count > max(_FEW_COPIES, is_proven * in_place[place] / 2)
         originals.append(picture.path if is_series else (place, name))
-        copies += not is_series and count > 1 and name != picture.path.stem
+        copies += not is_series and count > 1 and name != stem
     return Originals(originals, copies > _MANY * len(pictures))
 
 

@@ -86,6 +86,7 @@ class Evidence:
     mimics_classifier: bool = False  # the labels are the last exit's answers, as with --keep-head
     risk: float = RISK  # less if the plan shared it with another that was tested
     newest: Mask | None = None  # the images of the latest calibration on new data
+    previous: Mask | None = None  # the last such images before them that were enough for a bound
     altered: Mask | bool = False  # which images are copies that were altered for training
 
     @property

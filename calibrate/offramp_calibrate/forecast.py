@@ -15,12 +15,13 @@ import numpy as np
 from scipy.special import ndtr
 
 from offramp_calibrate.evidence import UNKNOWN, Floats, Integers, Outcomes
-from offramp_calibrate.losses import Tally, images_needed, upper_bound
+from offramp_calibrate.losses import Tally, are_enough, upper_bound
 from offramp_calibrate.plans import Candidate, Exits, Scores, blend, stage_costs
 from offramp_calibrate.schedule import Curve, Gate, less_sure_half, spend
 
 _RUNGS = 8  # a coarse copy of the rule's ladder
-_LOWEST_RUNG, _HIGHEST_RUNG = 0.2, 7  # in changed answers, and in alphas
+_LOWEST_RUNG = 0.2  # changed answers among all the images
+_HIGHEST_RUNG = 7  # times alpha
 _SAMPLE_PLANS, _SAMPLE_EXITS = 16, 4
 _LEADING = 4  # of the reference's classes; the scores of the others decide nothing
 _MOST_BLEND = 0.35
@@ -68,7 +69,7 @@ class Forecast:
         It is `otherwise` if the climb fails at once. A plan that is slow on the low rungs pays for
         that as far as bad luck is likely to leave it there.
         """
-        if self._stakes.worth + 1e-6 < images_needed(self._stakes.alpha, risk):
+        if not are_enough(self._stakes.worth, self._stakes.alpha, risk):
             return otherwise
         count, times = len(self._stakes.labels), np.cumsum(stage_costs(exits))
         early = [self._outlook(exits[:length]) for length in range(1, len(exits))]

@@ -54,6 +54,10 @@ def images_needed(alpha: float, risk: float) -> int:
     return math.ceil(-math.log(risk) / alpha)
 
 
+def are_enough(images: float, alpha: float, risk: float) -> bool:
+    return images + 1e-6 >= images_needed(alpha, risk)
+
+
 def unseen_weight(weights: ArrayLike, counts: ArrayLike = 1) -> float:
     """What a harm that the images did not show should weigh, given so many of each weight.
 
@@ -75,7 +79,11 @@ class LossMeter:
     Unless it `forgives`, every answer that differs from the reference's counts as a harm.
     """
 
-    def __init__(self, evidence: Evidence, rows: Mask | None = None, forgives: bool = True) -> None:
+    def __init__(
+        self, evidence: Evidence, rows: Mask | None = None, forgives: bool = True,
+        risk: float | None = None,
+    ) -> None:  # fmt: skip
+        self.risk = risk or evidence.risk
         self._evidence, self._forgiving = evidence, evidence.forgiving & forgives
         self._labelled, last = evidence.labels != UNKNOWN, evidence.exits[-1].answers
         self.rows = np.ones(len(last), bool) if rows is None else rows
@@ -85,7 +93,7 @@ class LossMeter:
         self.baseline = np.where(asked, evidence.reference, last)
         self._accuracies = self._accuracies_over(self.rows)
         unasked = float(np.mean(~asked[self.rows]))
-        scale = 0 if evidence.last_is_reference else self._hardening(asked) if unasked else 1
+        scale = 0 if evidence.last_is_reference else self._change_ratio(asked) if unasked else 1
         self._last_exit = [
             (scale * unasked * self._losses(last, weights), scale * unseen)
             for weights, unseen in self._accuracies_over(asked)
@@ -98,7 +106,7 @@ class LossMeter:
 
     @property
     def worth(self) -> float:
-        """How many distinct images in even classes would be as telling as these."""
+        """The effective sample size: so many distinct images in even classes would tell as much."""
         return 1 / max(accuracy.unseen for accuracy in self._accuracies)
 
     def loss(self, thresholds: Sequence[float]) -> Loss:
@@ -113,19 +121,14 @@ class LossMeter:
         """The bound with early exits that do no harm, on `growth` times as many images."""
         return self._loss(self._evidence.exits[-1].answers, 1 / growth).bound
 
-    def least_loss(self, thresholds: Sequence[float]) -> float:
-        """A lower confidence bound."""
-        tallies = self._tallies(route(self._evidence.exits, thresholds)[1], 1)
-        risk = self._evidence.risk
-        return max(-float(upper_bound(c, h, unseen, risk)) for h, c, unseen in tallies)
-
     def class_sizes(self, rows: Mask) -> Floats:
         """Distinct images of each class. The reference guesses an unlabelled image's class.
 
         It may well overrate a rare class, so none gets more than its share of the labels.
         """
         votes, classes = self.votes(rows), self._classes
-        sizes, known = np.bincount(classes, votes), np.bincount(classes, votes * self._labelled)
+        labelled = self._labelled & rows if self._labelled[rows].any() else self._labelled
+        sizes, known = np.bincount(classes, votes), np.bincount(classes, self.votes(labelled))
         by_labels = known * votes.sum() / (known.sum() or 1)
         return np.where(known > 0, np.minimum(sizes, by_labels), sizes)
 
@@ -138,7 +141,7 @@ class LossMeter:
     def _classes(self) -> Integers:
         return np.where(self._labelled, self._evidence.labels, self.baseline)
 
-    def _hardening(self, asked: Mask) -> float:
+    def _change_ratio(self, asked: Mask) -> float:
         """By its margins, how much more often the last exit departs from the reference by now."""
         last = self._evidence.exits[-1]
         margins = last.scores[:, 0] - last.scores[:, 1]
@@ -157,7 +160,7 @@ class LossMeter:
         return [overall, _Accuracy(weights, unseen)]
 
     def _loss(self, answers: Integers, unseen_share: float) -> Loss:
-        tallies, risk = self._tallies(answers, unseen_share), self._evidence.risk
+        tallies, risk = self._tallies(answers, unseen_share), self.risk
         return Loss(
             max(float(harms.total - corrections.total) for harms, corrections, _ in tallies),
             max(float(upper_bound(*each, risk)) for each in tallies),
@@ -184,8 +187,8 @@ class LossMeter:
         if not changed[self._forgiving].any():
             return np.asarray(changed)
         forgiven = self._forgiving * (1.0 * (self.baseline != labels) + (answers == labels))
-        behalf = min(each.sum() / each[self._forgiving].sum() for each in (weights, changed))
-        return np.asarray(changed * (1 - behalf * forgiven))
+        scale_up = min(each.sum() / each[self._forgiving].sum() for each in (weights, changed))
+        return np.asarray(changed * (1 - scale_up * forgiven))
 
 
 def _are_uneven(sizes: Floats) -> bool:

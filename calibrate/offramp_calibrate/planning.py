@@ -11,13 +11,14 @@ import numpy as np
 from offramp_calibrate.evidence import RISK, UNKNOWN, Evidence, route
 from offramp_calibrate.forecast import Forecast, Stakes, usual_margins
 from offramp_calibrate.losses import LossMeter
-from offramp_calibrate.plans import Candidate, Exits, Plan, Scores
+from offramp_calibrate.plans import Candidate, Exits, Plan, Scores, stage_costs
 from offramp_calibrate.rules import Rule
 
 MOST_EXITS = 6
 _LEAST_GAIN = 1.01  # from one more exit; less is within the noise of timings and of the search
 _FALLBACK_RISK = 0.01  # where two plans are tested, they share the risk
 _BOLD_RISK = RISK - _FALLBACK_RISK
+_LAST_RESORT = 3  # the search is told that falling back on a substitute is this many times slower
 
 
 class Space(NamedTuple):
@@ -53,10 +54,9 @@ class Planner(NamedTuple):
             return forecast(safe_end).mean_time(plan, risk, safe_end.time_alone)
 
         safe = self._fastest(safe_time, [(safe_end,)], exits)
-        # A substitute is a last resort, so the search is told that it costs as much as can be.
-        failure = (
-            space.reference.time_alone if space.substitute else safe_time(safe, _FALLBACK_RISK)
-        )
+        failure = safe_time(safe, _FALLBACK_RISK)
+        if space.substitute:
+            failure = _LAST_RESORT * sum(stage_costs(safe))
 
         def bold_time(plan: Exits) -> float:
             if plan[-1] is space.reference or plan[-1] not in (space.endings or exits):

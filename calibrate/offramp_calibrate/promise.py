@@ -6,32 +6,42 @@ lowest such rung, which happens with a chance of at most the risk, however many 
 """
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from itertools import takewhile
 
 import numpy as np
 
-from offramp_calibrate.evidence import Evidence, Integers
-from offramp_calibrate.losses import Loss, LossMeter, images_needed
+from offramp_calibrate.evidence import RISK, Evidence, Integers
+from offramp_calibrate.losses import Loss, LossMeter, are_enough
 from offramp_calibrate.schedule import Gate, change_chances, less_sure_half, spend
 
-_LOWEST_RUNG = 0.01  # changed answers expected among all the images, so it next to never fails
+_FIRST_BUDGET = 0.01  # changed answers expected among all the images, so it next to never fails
 _RUNG_RATIO = 1.05
 
 
 class Promise:
-    """What the early exits of `evidence` may do, if at most alpha is to be lost."""
+    """What the early exits of `evidence` may do, if at most alpha is to be lost.
+
+    Images that were added after the export are also tested alone, or the older ones would outvote
+    a change in the data. While the newest are too few for that, so are the ones before them.
+    """
 
     def __init__(self, evidence: Evidence, alpha: float, forgives: bool = True) -> None:
         self.evidence, self.alpha = evidence, alpha
         self.everything = LossMeter(evidence, None, forgives)
-        self.newest = None
-        if evidence.newest is not None:
-            self.newest = LossMeter(evidence, evidence.newest, forgives)
-        # The newest images are tested alone, or the older ones would outvote a change in the data.
-        self.meter = self.everything
-        if self.newest and self.newest.worth + 1e-6 >= images_needed(alpha, evidence.risk):
-            self.meter = self.newest
+        # Another plan shared the risk only on the export's images.
+        risk = RISK if evidence.last_is_reference else evidence.risk
+        added = [
+            LossMeter(evidence, rows, forgives, risk)
+            for rows in (evidence.newest, evidence.previous)
+            if rows is not None
+        ]
+        self.newest = added[0] if added else None
+        if self.newest and self._can_bound(self.newest):
+            added = [self.newest]
+        self._bounded = [*filter(self._can_bound, added), self.everything]
+        self._too_few = [meter for meter in added if meter not in self._bounded]
+        self.meter = self._bounded[0]  # the most recent images that are enough for a bound
 
     @property
     def is_within_reach(self) -> bool:
@@ -40,26 +50,34 @@ class Promise:
 
     @property
     def lacks_new_images(self) -> bool:
-        return self.newest is not None and self.meter is not self.newest
+        return self.newest in self._too_few
+
+    def loss(self, thresholds: Sequence[float]) -> Loss:
+        """On whichever of the tested sets of images has the highest bound."""
+        return max((meter.loss(thresholds) for meter in self._bounded), key=lambda x: x.bound)
 
     def last_exit_loss(self) -> Loss:
-        losses = (self.meter.last_exit_loss(), self.everything.last_exit_loss())
-        return max(losses, key=lambda loss: loss.bound)
+        return self.loss(self._closed)
 
     def thresholds(self) -> list[float]:
         """Those of the early exits."""
-        passed = [[math.inf] * (len(self.evidence.exits) - 1)]
-        if passed[0] and self.is_within_reach:
+        passed = [self._closed]
+        if self._closed and self.is_within_reach:
             passed += takewhile(self._passes, self._ladder())
-        newest = self.newest if self.lacks_new_images else None
-        if newest and newest.least_loss(passed[-1]) > self.alpha:
-            # Too few to show that a rung holds, but enough to show that this one does not.
-            passed[1:] = takewhile(lambda x: newest.loss(x).estimate <= self.alpha, passed[1:])
         return passed[-1]
 
+    @property
+    def _closed(self) -> list[float]:
+        return [math.inf] * (len(self.evidence.exits) - 1)
+
+    def _can_bound(self, meter: LossMeter) -> bool:
+        return are_enough(meter.worth, self.alpha, meter.risk)
+
     def _passes(self, thresholds: list[float]) -> bool:
-        meters = {self.meter, self.everything}
-        return all(meter.loss(thresholds).bound <= self.alpha for meter in meters)
+        """Images that are too few to show that a rung holds can still speak against it."""
+        return self.loss(thresholds).bound <= self.alpha and all(
+            meter.loss(thresholds).estimate <= self.alpha for meter in self._too_few
+        )
 
     def _ladder(self) -> Iterator[list[float]]:
         """Thresholds for a rising budget of changed answers. It uses neither labels nor alpha."""
@@ -69,8 +87,8 @@ class Promise:
             chances = change_chances(exit.confidence, exit.answers != self.meter.baseline, reaching)
             gates.append(Gate(exit.confidence, exit.surest_first, votes * chances))
             reaching = less_sure_half(exit.confidence, reaching)
-        budget, thresholds = _LOWEST_RUNG, [math.inf]
-        while thresholds[0] > 0:  # until the first exit answers every image that it can
+        budget, thresholds = _FIRST_BUDGET, [math.inf]
+        while max(thresholds) > 0:  # until every exit answers every image that it can
             thresholds = spend(gates, np.array([budget]))[0][0].tolist()
             yield thresholds
             budget *= _RUNG_RATIO

@@ -108,9 +108,9 @@ def with_new_images(
 
     So do the old ones that are `given_again`, and the newest so far if they were too few.
     """
-    staying = np.zeros(len(old.labels), bool) | given_again
+    staying, previous = np.zeros(len(old.labels), bool) | given_again, old.newest
     if old.newest is not None and Promise(old, alpha).lacks_new_images:
-        staying |= old.newest
+        staying, previous = staying | old.newest, old.previous
     return replace(
         old,
         labels=np.concatenate([old.labels, labels]),
@@ -118,6 +118,7 @@ def with_new_images(
         reference=np.concatenate([old.reference, np.full(len(labels), UNKNOWN)]),
         exits=[Outcomes.join(pair) for pair in zip(old.exits, exits, strict=True)],
         newest=np.concatenate([staying, np.ones(len(labels), bool)]),
+        previous=None if previous is None else np.pad(previous, (0, len(labels))),
         altered=np.append(np.broadcast_to(old.altered, staying.shape), [altered] * len(labels)),
     )
 

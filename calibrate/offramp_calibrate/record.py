@@ -12,7 +12,7 @@ from offramp.metadata import StageInfo
 from offramp_calibrate.evidence import UNKNOWN, Evidence, Integers, Outcomes
 
 _EVIDENCE = ("labels", "groups", "reference", "last_is_reference", "mimics_classifier")
-_LATER = ("risk", "newest", "altered")  # the first release wrote none of them
+_LATER = ("risk", "newest", "previous", "altered")  # the first release wrote none of them
 
 
 @dataclass(frozen=True)

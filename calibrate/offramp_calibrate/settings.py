@@ -59,8 +59,9 @@ def calibrated(
     rule = rule_named(stages[0].rule)
     promise = Promise(evidence, alpha, rule.forgives)
     early = thresholds[: len(stages) - 1]
-    loss = promise.meter.loss(early)
-    advice = advise(promise, early, stages[0].classes) if rule.promises else None
+    loss = promise.loss(early)
+    halves = stages[0].origin.method == "paper"
+    advice = advise(promise, early, stages[0].classes, halves) if rule.promises else None
     labelled, export_id, result = evidence.labels != UNKNOWN, uuid.uuid4().hex, []
     answered_at = np.where(answers == UNKNOWN, UNKNOWN, leaves)
     for index, stage in enumerate(with_thresholds(stages, thresholds)):
@@ -72,7 +73,7 @@ def calibrated(
                 alpha=alpha,
                 estimated_accuracy=float(np.mean((answers == evidence.labels)[labelled])),
                 estimated_loss=loss.estimate,
-                loss_bound=loss.bound,
+                loss_bound=loss.bound if rule.promises else None,
                 advice=advice,
                 estimated_rejected=float(np.mean(answers[labelled] == UNKNOWN)),
                 temperature=_temperature(evidence, answered_at, index, stage),

@@ -8,7 +8,7 @@ from itertools import product
 from offramp_calibrate.classifiers import HEADS, LS_SVM
 from offramp_calibrate.evidence import RISK, UNKNOWN
 from offramp_calibrate.heads import PENALTIES, SCREENING_PENALTY
-from offramp_calibrate.losses import LossMeter, images_needed
+from offramp_calibrate.losses import LossMeter, are_enough
 from offramp_calibrate.planning import Planner, Space
 from offramp_calibrate.plans import Candidate
 from offramp_calibrate.rules import rule_named
@@ -122,7 +122,7 @@ def screen(job: Job, panel: Panel) -> Scores:
 
     score(_reference_lane(job), "fp32")
     worth = _worth(job, panel, scores[_references(job, scores)[0]])
-    has_choice = worth + 1e-6 >= images_needed(job.options.alpha, RISK)
+    has_choice = are_enough(worth, job.options.alpha, RISK)
     others = other_lanes(job.extractor.backbone, job.named, job.options.min_size)
     others = others if has_choice or job.named else []
     convertible = [*_reference_lane(job), *others]

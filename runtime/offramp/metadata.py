@@ -79,7 +79,7 @@ class StageInfo(msgspec.Struct, frozen=True, kw_only=True):
     alpha: float = 0
     estimated_accuracy: float = 0  # of the whole model, out of fold
     estimated_loss: float = 0  # of the whole model against the reference
-    loss_bound: float | None = None  # the 95% upper bound on it; the first release stored none
+    loss_bound: float | None = None  # at 95%; None from release 0.1, or if the rule promises none
     advice: str | None = None  # what would help, if its images limit the model
     estimated_rejected: float = 0  # the share of labelled images
     threshold: float | None = None  # None lets no image leave, or at the last stage every one

@@ -52,7 +52,7 @@ def print_model(stages: Sequence[StageInfo], with_speed: bool = True) -> None:
         f"{printable(origin.reference)}; alpha {first.alpha:g}, rule {printable(first.rule)}."
     )
     if first.loss_bound is None:
-        print("Bound on the loss: none is stored; `offramp calibrate` works one out.")
+        print("Bound on the loss: none is stored. The rule `harms` gives one.")
     else:
         print(f"Bound on the loss: {100 * first.loss_bound:.2f} points, with 95% confidence.")
     if first.rejects:

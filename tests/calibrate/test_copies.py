@@ -28,6 +28,18 @@ def test_copies_are_known_by_their_names(forms):
     assert len(set(found.of_each[: len(forms)])) == 1
 
 
+@pytest.mark.parametrize("form", ["{}_jpg.rf.{:032x}.jpg", "leaf{}_aug_{}.jpg"])
+def test_many_copies_of_a_few_photos(form):
+    found = originals([form.format(photo, copy) for photo in range(4) for copy in range(50)])
+    assert (len(set(found.of_each)), found.are_many_copies) == (4, True)
+
+
+@pytest.mark.parametrize("form", ["cam{}_2023-aug-{}.jpg", "tree{}_rot_{}.jpg", "{}_shift_{}.jpg"])
+def test_several_series_stay_apart(form):
+    found = originals([form.format(series, photo) for series in range(10) for photo in range(30)])
+    assert (len(set(found.of_each)), found.are_many_copies) == (300, False)
+
+
 @pytest.mark.parametrize(
     "form", ["cat ({}).jpg", "leaf_rot_{}.jpg", "aug_{}.jpg", "{}_jpg.rf.0a1b.jpg", "carrot{}.png"]
 )

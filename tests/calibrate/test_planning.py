@@ -1,12 +1,12 @@
 import numpy as np
 import pytest
 
+from benchmarks.promise.populations import scores_of
 from offramp_calibrate.evidence import RISK, Evidence, route
 from offramp_calibrate.forecast import Forecast, Stakes
 from offramp_calibrate.planning import Planner, Space
 from offramp_calibrate.plans import Candidate, stage_costs
 from offramp_calibrate.rules import RULES
-from simulated import scores_of
 
 LABELS = np.arange(3000) % 5
 
@@ -105,9 +105,10 @@ def test_only_the_allowed_exits_end_a_plan():
     assert places(scores, endings=list(scores)[1:]) == [0, 1]
 
 
+@pytest.mark.parametrize("time", [7, 25])
 @pytest.mark.parametrize(("skill", "reference"), [(14, "fp32"), (3, "int8")])
-def test_a_substitute_is_the_reference_only_if_no_plan_holds_against_the_real_one(skill, reference):
-    scores = pool((64, 2, 1), ("int8", skill, 7), ("fp32", 14, 20))
+def test_a_substitute_is_the_reference_only_if_no_plan_holds_without_it(skill, reference, time):
+    scores = pool((64, 2, 1), ("int8", skill, time), ("fp32", 14, 20))
     allowed = list(scores)[:2]
     plan, _ = plan_for(scores, exits=allowed, substitute=allowed[1])
     assert (plan.exits[-1].lane, plan.reference.lane) == ("int8", reference)

@@ -148,7 +148,45 @@ def test_a_few_more_ordinary_images_close_no_exit(count):
     for seed in range(1, 11):
         both = joined(old, simulate(np.arange(count) % 4, [4, 7], seed))
         assert np.mean(route(old.exits, thresholds_of(both, 0.01))[0] == 0) > 0.3
-    assert f"{count} new images are too few: calibrate with about {300 - count}" in advice_on(both)
+    assert f"With only {count} new images" in advice_on(both)
+    assert f"calibrate with about {300 - count} more" in advice_on(both)
+
+
+def test_a_few_more_images_or_a_smaller_alpha_do_not_undo_a_calibration_on_changed_data():
+    fresh, old = simulate(np.arange(40_000) % 4, [3, 8], 99), simulate(np.arange(6000) % 4, [6, 8])
+    losses = []
+    for seed in range(1, 13):
+        changed = joined(old, simulate(np.arange(500) % 4, [3, 8], seed))
+        more = joined(changed, simulate(np.arange(10) % 4, [3, 8], seed + 50))
+        found = [thresholds_of(*each) for each in ((changed, 0.01), (more, 0.01), (changed, 0.005))]
+        assert found[1][0] >= found[0][0]
+        losses.append([loss_on(fresh, each) for each in found])
+    assert np.mean(losses, axis=0).max() < 0.007
+
+
+def test_an_exit_that_holds_most_images_back_does_not_end_the_climb():
+    evidence = simulate(np.arange(3000) % 4, [4, 5, 8])
+    first, *later = evidence.exits
+    gated = replace(first, confidence=np.where(first.confidence > 1.2, first.confidence, -1000))
+    evidence = replace(evidence, exits=[gated, *later])
+    assert 0.008 < Promise(evidence, 0.01).loss(thresholds_of(evidence, 0.01)).bound <= 0.01
+
+
+def test_the_advice_on_new_images_can_be_followed():
+    old = simulate(np.arange(3000) % 4, [3, 6])
+    some, one_class = simulate(np.arange(400) % 4, [3, 6], 1), simulate(np.full(1200, 3), [3, 6], 2)
+    assert "these same images and about 600 more" in advice_on(joined(old, some))
+    assert "none of the class 'cracked', nor of 2 more" in advice_on(joined(old, one_class))
+    small = simulate(np.arange(200) % 4, [3, 6])
+    assert "No image can leave early" in advice_on(joined(small, one_class))
+    alone = [replace(each, exits=each.exits[-1:]) for each in (old, small)]
+    assert advice_on(joined(*alone)) is None
+
+
+def test_new_images_do_not_share_the_risk_of_the_export():
+    old = replace(simulate(np.arange(3000) % 4, [3, 6]), risk=0.01)
+    new = simulate(np.arange(320) % 4, [3, 6], seed=1)
+    assert not Promise(joined(old, new), 0.01).lacks_new_images
 
 
 def test_a_few_images_that_plainly_lose_more_raise_the_thresholds():

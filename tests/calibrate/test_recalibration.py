@@ -56,7 +56,7 @@ def test_too_few_new_images_are_kept_until_there_are_enough(model_copy, tmp_path
         return messages, Record.load(model_copy, read_folder(model_copy)[0]).evidence.newest.sum()
 
     messages, first = add(5, each=15)
-    assert re.search(r"not yet shown for images like the new ones.* about \d+ more", messages)
+    assert re.search(r"cannot be shown for images like the new ones.* about \d+ more", messages)
     messages, both = add(6, each=100)
     assert "not yet shown" not in messages
     assert both > first + 150

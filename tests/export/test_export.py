@@ -331,7 +331,9 @@ def test_turned_copies_count_as_one_photo(run, tmp_path, name):
     for photo in range(120):
         folder = tmp_path / "data" / str(photo % 2)
         folder.mkdir(parents=True, exist_ok=True)
-        colours = random.uniform(60, 190, 3) + random.normal(size=(8, 8, 3)) @ random.normal(0, 25, (3, 3))
+        colours = random.uniform(60, 190, 3) + random.normal(size=(8, 8, 3)) @ random.normal(
+            0, 25, (3, 3)
+        )
         cells = Image.fromarray(colours.clip(0, 255).astype(np.uint8)).resize((96, 96))
         for turn in range(3):
             cells.rotate(90 * turn).save(folder / name.format(photo=f"{photo:03}", turn=turn))
