@@ -4,7 +4,7 @@ from pathlib import Path
 
 import onnx
 
-from offramp_export.cache import writing
+from offramp.files import writing
 
 PRESETS = {
     "resnet18": "hf://timm/resnet18.a1_in1k",
@@ -19,7 +19,7 @@ def backbone_file(name: str, work: Path) -> Path:
     path = work / f"{name}.onnx"
     if not path.exists():
         from benchmarks.inception_weights import save_inception_resnet_v2
-        from offramp_export.keras_import import convert
+        from offramp_export.backbones.keras_source import convert
 
         work.mkdir(parents=True, exist_ok=True)
         spec = PRESETS.get(name, str(path.with_suffix(".keras")))

@@ -18,16 +18,16 @@ from numpy.typing import NDArray
 
 import offramp
 from benchmarks.splits import split, write_list
-from offramp.cuda.availability import PROVIDER
-from offramp.datasets import Dataset, read_dataset
-from offramp.decoding import batched
-from offramp.devices import choose_device
+from offramp.data.datasets import Dataset, read_dataset
+from offramp.devices.choosing import choose_device
+from offramp.devices.cuda.availability import PROVIDER
+from offramp.devices.executors import IMAGE, SCORES
+from offramp.devices.timing import time_steps
 from offramp.errors import OfframpError
-from offramp.executors import IMAGE, SCORES
-from offramp.folder import stage_path
-from offramp.images import read_image
+from offramp.format.folder import stage_path
+from offramp.images.decoding import batched
+from offramp.images.reading import read_image
 from offramp.terminal import print_table
-from offramp.timing import time_steps
 from offramp_export import export
 
 Images = Sequence[NDArray[np.uint8]]

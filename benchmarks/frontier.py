@@ -18,9 +18,9 @@ from benchmarks.interfaces.fixtures import Fixtures
 from benchmarks.peers import Classify, openvino_latency, quantise_for_openvino, race
 from benchmarks.results import Result
 from benchmarks.splits import shuffled, subset
-from offramp.datasets import read_dataset
-from offramp.folder import stage_path
-from offramp.images import read_image
+from offramp.data.datasets import read_dataset
+from offramp.format.folder import stage_path
+from offramp.images.reading import read_image
 from offramp_calibrate.evaluation import macro_accuracy
 from offramp_calibrate.recalibration import calibrate
 from offramp_calibrate.samples import class_numbers

@@ -24,18 +24,18 @@ from benchmarks.peers import (
 )
 from benchmarks.results import Result
 from benchmarks.splits import shuffled
-from offramp.datasets import Dataset
-from offramp.images import read_image
+from offramp.data.datasets import Dataset
+from offramp.images.reading import read_image
 from offramp.terminal import print_table
 from offramp_calibrate.evaluation import calibration_error, macro_accuracy
 from offramp_calibrate.evidence import route
 from offramp_calibrate.publishing import publishing
 from offramp_calibrate.rules import rule_named
 from offramp_calibrate.samples import class_numbers, pixels_of, read_pictures
-from offramp_export.assembly import write_model
-from offramp_export.exits import Exit
-from offramp_export.jobs import Choice, Job
+from offramp_export.lanes.exits import Exit
 from offramp_export.pipeline import choose
+from offramp_export.plan.jobs import Choice, Job
+from offramp_export.write.folder import write_model
 
 BY_HAND = "stack2_block0_out@96,stack2_block3_out@96,stack3_block0_out@96,stack3_block1_out@160"
 CASES = {

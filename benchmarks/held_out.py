@@ -8,7 +8,7 @@ import numpy as np
 from offramp_calibrate.evidence import Integers, route
 from offramp_calibrate.rules import rule_named
 from offramp_calibrate.samples import Picture
-from offramp_export.jobs import Choice, Job, exit_outcomes, exit_scores, fit_heads
+from offramp_export.plan.jobs import Choice, Job, exit_outcomes, exit_scores, fit_heads
 
 
 def plan_outcomes(

@@ -22,18 +22,18 @@ from benchmarks.cases import Workshop, workshop_options
 from benchmarks.headline import CASES
 from benchmarks.peers import PEER_IMAGES, Pixels, onnx_runtime, race
 from benchmarks.splits import shuffled
-from offramp.devices import choose_device
-from offramp.executors import IMAGE
-from offramp.images import read_image
-from offramp.metadata import Recipe
+from offramp.devices.choosing import choose_device
+from offramp.devices.executors import IMAGE
+from offramp.devices.sessions import open_session
+from offramp.format.metadata import Recipe
+from offramp.images.reading import read_image
 from offramp.progress import track
-from offramp.sessions import open_session
 from offramp_calibrate.evidence import Floats, Integers
 from offramp_export import export
-from offramp_export.exits import Exit
-from offramp_export.graphs import Builder, tensor_type
-from offramp_export.head_graphs import affine
-from offramp_export.jobs import Job
+from offramp_export.graph.building import Builder, tensor_type
+from offramp_export.lanes.exits import Exit
+from offramp_export.plan.jobs import Job
+from offramp_export.write.heads import affine
 
 Dense = tuple[Floats, Floats]
 

@@ -16,11 +16,11 @@ from numpy.typing import NDArray
 from PIL import Image
 
 import offramp
-from offramp.datasets import read_dataset
-from offramp.executors import IMAGE
-from offramp.images import read_image
-from offramp.sessions import Session
-from offramp.timing import time_steps
+from offramp.data.datasets import read_dataset
+from offramp.devices.executors import IMAGE
+from offramp.devices.sessions import Session
+from offramp.devices.timing import time_steps
+from offramp.images.reading import read_image
 from offramp_export.packing import pack
 
 LARGE_PIXELS = 6e6

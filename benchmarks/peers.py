@@ -13,13 +13,13 @@ import numpy as np
 import onnxruntime
 from numpy.typing import NDArray
 
-from offramp.devices import choose_device
-from offramp.executors import IMAGE, SCORES
-from offramp.sessions import open_session
-from offramp_export.exits import Exit
-from offramp_export.features import Extractor
-from offramp_export.graphs import tensor_type
-from offramp_export.slicing import Slice, feature_count
+from offramp.devices.choosing import choose_device
+from offramp.devices.executors import IMAGE, SCORES
+from offramp.devices.sessions import open_session
+from offramp_export.graph.building import tensor_type
+from offramp_export.lanes.exits import Exit
+from offramp_export.lanes.features import Extractor
+from offramp_export.lanes.slicing import Slice, feature_count
 
 Pixels = NDArray[np.uint8]
 Classify = Callable[[Pixels], object]

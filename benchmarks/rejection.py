@@ -13,10 +13,10 @@ from benchmarks.keep_head import classifier, stock_head
 from benchmarks.peers import PEER_IMAGES, onnx_runtime, race
 from benchmarks.results import Result
 from benchmarks.splits import of_classes, shuffled, some_classes, write_list
-from offramp.datasets import Dataset
-from offramp.images import read_image
+from offramp.data.datasets import Dataset
+from offramp.images.reading import read_image
 from offramp_export import export
-from offramp_export.features import range_sample
+from offramp_export.lanes.features import range_sample
 
 _TESTED = 20  # images a class
 _TIMED = 400

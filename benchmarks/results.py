@@ -4,7 +4,7 @@ import json
 from pathlib import Path
 from typing import Any
 
-from offramp_export.cache import writing
+from offramp.files import writing
 
 Result = dict[str, Any]
 

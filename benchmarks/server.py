@@ -21,7 +21,7 @@ import numpy as np
 import uvloop
 
 import offramp
-from offramp.datasets import read_dataset
+from offramp.data.datasets import read_dataset
 
 HOST = "127.0.0.1"
 ROUNDS = 3  # the servers take turns, so that a change in the machine's load meets both

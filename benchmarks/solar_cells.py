@@ -3,7 +3,7 @@
 from importlib.resources import files
 from pathlib import Path
 
-from offramp.datasets import Dataset
+from offramp.data.datasets import Dataset
 
 
 def solar_cells() -> Dataset:

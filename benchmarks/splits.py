@@ -6,11 +6,11 @@ from pathlib import Path
 
 import numpy as np
 
-from offramp.datasets import Dataset
-from offramp.devices import choose_device
-from offramp.metadata import Recipe
+from offramp.data.datasets import Dataset
+from offramp.devices.choosing import choose_device
+from offramp.format.metadata import Recipe
 from offramp_calibrate.samples import read_pictures
-from offramp_export.features import range_sample
+from offramp_export.lanes.features import range_sample
 
 
 def split(

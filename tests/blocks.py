@@ -3,7 +3,7 @@
 import numpy as np
 
 import tiny
-from offramp_export.backbones import from_onnx
+from offramp_export.backbones.backbone import from_onnx
 
 SIDE = 32
 TO_LAST, TO_FIRST = [0, 2, 3, 1], [0, 3, 1, 2]

@@ -8,10 +8,10 @@ import numpy as np
 import onnx
 import onnxruntime
 
-from offramp_export.graphs import untyped, with_outputs
-from offramp_export.precision import Network, to_fp16, to_int8
-from offramp_export.preprocessing import make_recipe
-from offramp_export.slicing import Slice
+from offramp_export.backbones.preprocessing import make_recipe
+from offramp_export.graph.building import untyped, with_outputs
+from offramp_export.lanes.slicing import Slice
+from offramp_export.precision.converting import Network, to_fp16, to_int8
 
 
 def run(model, value, outputs=None):

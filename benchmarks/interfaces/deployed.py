@@ -9,7 +9,7 @@ from benchmarks.interfaces.fixtures import Fixtures
 from benchmarks.peers import PEER_IMAGES, onnx_runtime, openvino_latency, race
 from benchmarks.results import Result
 from benchmarks.server import compare_speed, http_request, serving
-from offramp.images import read_image
+from offramp.images.reading import read_image
 from offramp_export.packing import pack
 
 _IMAGES, _CLIENTS, _SECONDS = 400, 16, 2.5

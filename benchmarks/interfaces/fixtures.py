@@ -14,11 +14,11 @@ from benchmarks.headline import CASES, measure
 from benchmarks.peers import network_graph, quantise_for_openvino
 from benchmarks.solar_cells import solar_cells
 from benchmarks.splits import shuffled, subset, write_list
-from offramp.datasets import Dataset, read_dataset
-from offramp.images import read_image
+from offramp.data.datasets import Dataset, read_dataset
+from offramp.images.reading import read_image
 from offramp_calibrate.publishing import publishing
 from offramp_export import export
-from offramp_export.exits import Exit
+from offramp_export.lanes.exits import Exit
 
 CELLS_TRAINED = 600
 _PHOTOS, _PHOTO_SIZE = 48, (4000, 3000)

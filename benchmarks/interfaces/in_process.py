@@ -11,9 +11,9 @@ import offramp
 from benchmarks.interfaces.fixtures import Fixtures
 from benchmarks.peers import PEER_IMAGES, Pixels, onnx_runtime, openvino_latency, race, race_laps
 from benchmarks.results import Result
-from offramp.decoding import batched
-from offramp.devices import choose_device
-from offramp.images import read_image
+from offramp.devices.choosing import choose_device
+from offramp.images.decoding import batched
+from offramp.images.reading import read_image
 
 _IMAGES = 600
 

@@ -12,20 +12,20 @@ from benchmarks.cases import Case
 from benchmarks.peers import Classify, Pixels, race
 from benchmarks.results import Result
 from offramp.cascade import Cascade
-from offramp.executors import open_executor
-from offramp.metadata import known_image
+from offramp.devices.executors import open_executor
+from offramp.format.metadata import known_image
 from offramp_calibrate.classifiers import LS_SVM
 from offramp_calibrate.evaluation import macro_accuracy
 from offramp_calibrate.evidence import Integers, route
 from offramp_calibrate.heads import Head
 from offramp_calibrate.rules import rule_named
 from offramp_calibrate.samples import Picture, class_numbers, pixels_of
-from offramp_export.assembly import plan_graphs
-from offramp_export.costs import blank_stages
-from offramp_export.exits import Exit, parse_exits
-from offramp_export.jobs import Choice, Job, exit_outcomes, exit_scores, fit_heads
-from offramp_export.paper import choose_as_paper
-from offramp_export.stages import from_image
+from offramp_export.lanes.exits import Exit, parse_exits
+from offramp_export.plan.costs import blank_stages
+from offramp_export.plan.jobs import Choice, Job, exit_outcomes, exit_scores, fit_heads
+from offramp_export.plan.paper import choose_as_paper
+from offramp_export.write.folder import plan_graphs
+from offramp_export.write.stages import from_image
 
 _CASCADE_IMAGES, _SINGLE_IMAGES, _ROUNDS = 40, 6, 3
 _TURN_MILLISECONDS = 800  # at least, or a quick network's time is mostly noise

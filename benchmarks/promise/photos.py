@@ -16,14 +16,14 @@ from benchmarks.backbones import backbone_file
 from benchmarks.held_out import plan_outcomes, reference_answers
 from benchmarks.promise.paths import Result
 from benchmarks.splits import write_list
-from offramp.datasets import Dataset, read_dataset
+from offramp.data.datasets import Dataset, read_dataset
 from offramp.progress import track
 from offramp_calibrate.evaluation import macro_accuracy
 from offramp_calibrate.samples import class_numbers, read_pictures
-from offramp_export.candidates import other_lanes, reference_lane
-from offramp_export.costs import time_exits
 from offramp_export.options import Options
 from offramp_export.pipeline import choose, open_job
+from offramp_export.plan.candidates import other_lanes, reference_lane
+from offramp_export.plan.costs import time_exits
 
 _BACKBONE, _SIDE = "resnet18", 128  # small, so that hundreds of exports take minutes
 

@@ -6,11 +6,11 @@ from typing import Any
 
 import numpy as np
 
-from offramp_export.cache import writing
+from offramp.files import writing
 from offramp_export.options import Options
-from offramp_export.panel import Panel
 from offramp_export.pipeline import open_job
-from offramp_export.selection import exit_costs, screen
+from offramp_export.plan.panel import Panel
+from offramp_export.plan.search import exit_costs, screen
 
 
 def write_scores(path: Path, specs: Sequence[str], data: str, options: Options) -> None:

@@ -7,7 +7,7 @@ from typing import Any
 
 import click
 
-from offramp.datasets import read_dataset
+from offramp.data.datasets import read_dataset
 from offramp.extras import needs_extra
 from offramp.model import load
 from offramp.options import device_options, json_option, model_argument

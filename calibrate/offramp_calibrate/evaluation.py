@@ -9,10 +9,10 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from offramp.datasets import Dataset
-from offramp.decoding import batched, decode_all
+from offramp.data.datasets import Dataset
 from offramp.errors import DataError, ImageError, ModelError
-from offramp.folder import CALIBRATION
+from offramp.format.folder import CALIBRATION
+from offramp.images.decoding import batched, decode_all
 from offramp.model import Model
 from offramp.progress import track
 from offramp_calibrate.evidence import UNKNOWN, Floats, Integers, Outcomes, shares

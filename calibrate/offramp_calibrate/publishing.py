@@ -14,8 +14,9 @@ from pathlib import Path
 from filelock import FileLock
 
 from offramp.errors import ModelError, UsageError
-from offramp.folder import CALIBRATION, WEIGHTS
-from offramp.stage_files import read_stage
+from offramp.files import flush_to_disk
+from offramp.format.folder import CALIBRATION, WEIGHTS
+from offramp.format.stage_files import read_stage
 
 _AT_FDCWD, _RENAME_EXCHANGE = -100, 2  # from renameat2(2)
 
@@ -60,8 +61,7 @@ def publishing(target: Path, check: Callable[[Path], object] = check_target) -> 
         try:
             yield draft
             for path in draft.iterdir():
-                with path.open("r+b") as file:
-                    os.fsync(file.fileno())
+                flush_to_disk(path)
             if target.exists():
                 _keep_strangers(target, draft)
                 _swap(draft, target, old)

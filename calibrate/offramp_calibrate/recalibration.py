@@ -9,13 +9,13 @@ from pathlib import Path
 
 import numpy as np
 
-from offramp.datasets import read_dataset
-from offramp.devices import choose_device
+from offramp.data.datasets import read_dataset
+from offramp.devices.choosing import choose_device
 from offramp.errors import DataError, UsageError
-from offramp.folder import WEIGHTS, read_folder, stage_path
-from offramp.metadata import StageInfo
+from offramp.format.folder import WEIGHTS, read_folder, stage_path
+from offramp.format.metadata import StageInfo
+from offramp.format.stage_files import read_stage, write_stage
 from offramp.model import Model
-from offramp.stage_files import read_stage, write_stage
 from offramp_calibrate.copies import find_originals
 from offramp_calibrate.duplicates import find_groups
 from offramp_calibrate.evaluation import score_every_exit

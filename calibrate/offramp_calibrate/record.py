@@ -7,8 +7,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from offramp.errors import ModelError
-from offramp.folder import CALIBRATION
-from offramp.metadata import StageInfo
+from offramp.format.folder import CALIBRATION
+from offramp.format.metadata import StageInfo
 from offramp_calibrate.evidence import UNKNOWN, Evidence, Integers, Outcomes
 
 _EVIDENCE = ("labels", "groups", "reference", "last_is_reference", "mimics_classifier")

@@ -11,11 +11,11 @@ import numpy as np
 from numpy.typing import NDArray
 from PIL import Image
 
-from offramp.datasets import Dataset, find_images
-from offramp.decoding import decode_all
-from offramp.devices import Device
+from offramp.data.datasets import Dataset, find_images
+from offramp.devices.choosing import Device
 from offramp.errors import DataError, ImageError
-from offramp.metadata import Recipe
+from offramp.format.metadata import Recipe
+from offramp.images.decoding import decode_all
 from offramp.progress import track
 from offramp_calibrate.evidence import UNKNOWN, Integers
 

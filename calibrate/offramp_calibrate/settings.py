@@ -9,7 +9,7 @@ import numpy as np
 from msgspec.structs import replace
 
 from offramp.errors import UsageError
-from offramp.metadata import StageInfo
+from offramp.format.metadata import StageInfo
 from offramp_calibrate.advice import advise
 from offramp_calibrate.classifiers import HEADS
 from offramp_calibrate.evidence import UNKNOWN, Evidence, Integers, route, shares

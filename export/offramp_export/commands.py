@@ -8,11 +8,11 @@ import click
 
 from offramp.options import Command, device_options
 from offramp.terminal import print_model, print_table
-from offramp_export.backbones import load_backbone
-from offramp_export.cuts import LAST
-from offramp_export.kit import write_kit
+from offramp_export.backbones.backbone import load_backbone
+from offramp_export.backbones.cuts import LAST
 from offramp_export.options import CHOICES, Options, parse_size
 from offramp_export.pipeline import export
+from offramp_export.write.kit import write_kit
 
 _backbone = click.option(
     "--backbone",

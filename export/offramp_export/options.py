@@ -7,12 +7,12 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple, get_args
 
 from offramp.errors import UsageError
-from offramp.images import Fit
+from offramp.images.reading import Fit
 from offramp_calibrate.classifiers import HEADS, LS_SVM
 from offramp_calibrate.rules import RULES, rule_named
 from offramp_calibrate.scaling import SCALINGS
 from offramp_calibrate.settings import check_alpha
-from offramp_export.preprocessing import PRESETS
+from offramp_export.backbones.preprocessing import PRESETS
 
 
 class Method(NamedTuple):

@@ -2,7 +2,6 @@
 
 import logging
 import os
-import tempfile
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -13,17 +12,18 @@ import onnx
 from google.protobuf.message import DecodeError
 
 from offramp.cascade import stages_to_run
-from offramp.devices import choose_device
+from offramp.devices.choosing import choose_device
+from offramp.devices.executors import IMAGE, SCORES
+from offramp.devices.sessions import open_session
 from offramp.errors import ModelError, UsageError
-from offramp.executors import IMAGE, SCORES
-from offramp.folder import WEIGHTS, stage_path
-from offramp.metadata import known_image
+from offramp.files import writing
+from offramp.format.folder import WEIGHTS, stage_path
+from offramp.format.metadata import known_image
 from offramp.model import Model, load
 from offramp.options import device_options, model_argument
 from offramp.predictions import softmax
-from offramp.sessions import open_session
-from offramp_export.graphs import tensor_type, untyped
-from offramp_export.packed_graph import PRODUCER, THRESHOLDS, packed_graph
+from offramp_export.graph.building import tensor_type, untyped
+from offramp_export.write.packed_graph import PRODUCER, THRESHOLDS, packed_graph
 
 logger = logging.getLogger(__name__)
 
@@ -55,15 +55,10 @@ def pack(
     packed = packed_graph([onnx.load(path) for path in paths], chain.stages)
 
     target.parent.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(prefix=".offramp-", dir=target.parent) as scratch:
-        draft = Path(scratch, "packed.onnx")
-        with draft.open("wb") as file:
-            file.write(packed.SerializeToString())
-            file.flush()
-            os.fsync(file.fileno())
+    with writing(target) as draft:
+        draft.write_bytes(packed.SerializeToString())
         _check_against_chain(draft, chain)
         _check_target(target)  # again, as some time has passed
-        draft.replace(target)
     return target
 
 
@@ -86,7 +81,7 @@ def _check_against_chain(path: Path, chain: Model) -> None:
     """Steer the known image to every exit in turn, by feeding the file its thresholds."""
     image = known_image(chain.recipe.size)
     expected = [output.scores for output in chain.every_stage([image])]
-    probe = onnx.load(path)
+    probe = onnx.load(path, format="protobuf")
     probe.graph.input.append(tensor_type(THRESHOLDS, np.float32, [len(expected)]))
     probe.graph.output.append(untyped(SCORES))
     try:

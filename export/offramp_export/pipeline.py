@@ -11,31 +11,31 @@ from typing import Any
 import numpy as np
 from threadpoolctl import threadpool_limits
 
-from offramp.datasets import check_trainable, read_dataset
-from offramp.devices import choose_device
+from offramp.data.datasets import check_trainable, read_dataset
+from offramp.devices.choosing import choose_device
 from offramp.errors import DataError, UsageError
-from offramp.metadata import StageInfo
+from offramp.format.metadata import StageInfo
 from offramp_calibrate.evidence import UNKNOWN, Integers
 from offramp_calibrate.publishing import check_target, publishing
 from offramp_calibrate.rules import rule_named
 from offramp_calibrate.samples import Picture, class_numbers, read_pictures
 from offramp_calibrate.settings import explain_limits
-from offramp_export.assembly import write_model
-from offramp_export.backbones import Backbone, load_backbone
-from offramp_export.cache import open_cache
-from offramp_export.candidates import reference_lane, spaced_exits
-from offramp_export.classifier import class_names, classifier_cut
-from offramp_export.exits import Exit, parse_exits
-from offramp_export.features import Extractor
-from offramp_export.fine_tuning import check_tunable, fine_tune
-from offramp_export.jobs import Choice, Job
+from offramp_export.backbones.backbone import Backbone, load_backbone
+from offramp_export.backbones.classifier import class_names, classifier_cut
+from offramp_export.backbones.preprocessing import make_recipe
+from offramp_export.lanes.cache import open_cache
+from offramp_export.lanes.exits import Exit, parse_exits
+from offramp_export.lanes.features import Extractor
+from offramp_export.lanes.slicing import feature_count
 from offramp_export.options import Options, parse_size
-from offramp_export.paper import choose_as_paper
-from offramp_export.preprocessing import make_recipe
-from offramp_export.rejection import refusing_strangers
-from offramp_export.selection import choose_fastest
-from offramp_export.slicing import feature_count
-from offramp_export.targets import check_same_network, open_profile, target_device
+from offramp_export.plan.candidates import reference_lane, spaced_exits
+from offramp_export.plan.fine_tuning import check_tunable, fine_tune
+from offramp_export.plan.jobs import Choice, Job
+from offramp_export.plan.paper import choose_as_paper
+from offramp_export.plan.rejection import refusing_strangers
+from offramp_export.plan.search import choose_fastest
+from offramp_export.plan.targets import check_same_network, open_profile, target_device
+from offramp_export.write.folder import write_model
 
 log = logging.getLogger(__name__)
 

@@ -9,9 +9,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from offramp.decoding import batched
+from offramp.devices.timing import time_steps
+from offramp.images.decoding import batched
 from offramp.model import Model
-from offramp.timing import time_steps
 
 
 def benchmark(model: Model, images: Sequence[NDArray[np.uint8]]) -> dict[str, Any]:

@@ -7,9 +7,9 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from offramp.devices.executors import Executor, Row
 from offramp.errors import ModelError
-from offramp.executors import Executor, Row
-from offramp.metadata import StageInfo
+from offramp.format.metadata import StageInfo
 
 Batch = Mapping[int, NDArray[np.uint8]]
 """Decoded images, by any numbers that the caller wants back with the answers."""

@@ -12,15 +12,15 @@ import click
 import msgspec
 
 from offramp.benchmark import benchmark
-from offramp.datasets import find_images, read_dataset
-from offramp.decoding import decode_all
-from offramp.devices import choose_device
+from offramp.data.datasets import find_images, read_dataset
+from offramp.devices.choosing import choose_device
+from offramp.devices.profiles import profile_kit, read_profile, write_profile
 from offramp.errors import DataError, ImageError, UsageError
-from offramp.folder import read_folder
+from offramp.format.folder import read_folder
+from offramp.images.decoding import decode_all
 from offramp.model import load
 from offramp.options import device_options, json_option, model_argument
 from offramp.predictions import Prediction
-from offramp.profiles import profile_kit, read_profile, write_profile
 from offramp.progress import track
 from offramp.terminal import percent, print_model, print_table, printable
 

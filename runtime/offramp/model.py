@@ -13,13 +13,13 @@ import numpy as np
 from numpy.typing import NDArray
 
 from offramp.cascade import Answer, Batch, Cascade
-from offramp.decoding import Decoded, batched, collect, decode_all, workers
-from offramp.devices import Device, choose_device
+from offramp.devices.choosing import Device, choose_device
+from offramp.devices.executors import StageOutput, open_executor, run_every_stage
 from offramp.errors import ImageError, ModelError, OfframpError, UsageError
-from offramp.executors import StageOutput, open_executor, run_every_stage
-from offramp.folder import read_folder, stage_path
-from offramp.images import ImageSource, read_image
-from offramp.metadata import known_image
+from offramp.format.folder import read_folder, stage_path
+from offramp.format.metadata import known_image
+from offramp.images.decoding import Decoded, batched, collect, decode_all, workers
+from offramp.images.reading import ImageSource, read_image
 from offramp.predictions import Prediction, rejection_reason, softmax
 
 _SHORT_STREAM = 128  # images; a longer one repays opening a second set of sessions

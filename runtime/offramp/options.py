@@ -5,7 +5,7 @@ from typing import Any, TypeVar
 
 import click
 
-from offramp.devices import DEFAULT_BATCH_SIZE, DEVICES
+from offramp.devices.choosing import DEFAULT_BATCH_SIZE, DEVICES
 
 Command = TypeVar("Command", bound=Callable[..., Any])
 

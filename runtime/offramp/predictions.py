@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from offramp.metadata import StageInfo
+from offramp.format.metadata import StageInfo
 
 
 @dataclass(frozen=True, slots=True)

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from itertools import accumulate
 
 from offramp.cascade import stages_to_run
-from offramp.metadata import StageInfo
+from offramp.format.metadata import StageInfo
 
 # Control codes, direction overrides, and the stand-ins for a file name's undecodable bytes.
 _UNPRINTABLE = re.compile("[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")

@@ -13,7 +13,7 @@ from PIL import Image
 import offramp
 import tiny
 from offramp.errors import DataError, ModelError, UsageError
-from offramp.folder import read_folder
+from offramp.format.folder import read_folder
 from offramp_calibrate import publishing
 from offramp_calibrate.recalibration import calibrate
 from offramp_calibrate.record import Record
@@ -147,7 +147,7 @@ def test_a_full_disk_leaves_the_model_whole(model_copy, cli, monkeypatch):
 KILLER = """
 import os, sys
 from offramp_calibrate.recalibration import calibrate
-from offramp.folder import read_folder
+from offramp.format.folder import read_folder
 from pathlib import Path
 
 folder = Path(sys.argv[1])

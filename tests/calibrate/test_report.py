@@ -17,7 +17,7 @@ from PIL import Image
 
 import offramp
 import tiny
-from offramp.datasets import read_dataset
+from offramp.data.datasets import read_dataset
 from offramp_calibrate.evaluation import evaluate, score_every_exit
 from offramp_calibrate.promise import Promise
 from offramp_calibrate.recalibration import calibrate

@@ -8,10 +8,10 @@ import graph_checks as checks
 import tiny
 from blocks import Net
 from offramp.errors import BackboneError, DataError, UsageError
-from offramp_export.backbones import from_onnx, load_backbone
-from offramp_export.classifier import class_names, classifier_cut
-from offramp_export.graphs import rename, untyped
-from offramp_export.slicing import Slice
+from offramp_export.backbones.backbone import from_onnx, load_backbone
+from offramp_export.backbones.classifier import class_names, classifier_cut
+from offramp_export.graph.building import rename, untyped
+from offramp_export.lanes.slicing import Slice
 
 BLOCK_ENDS = ["stem", "block1", "down", "block2", "block3"]
 

@@ -5,9 +5,9 @@ import graph_checks as checks
 import tiny
 from blocks import Net
 from offramp.errors import BackboneError, UsageError
-from offramp_export.backbones import from_onnx
-from offramp_export.cuts import evenly_spaced
-from offramp_export.exits import parse_exits
+from offramp_export.backbones.backbone import from_onnx
+from offramp_export.backbones.cuts import evenly_spaced
+from offramp_export.lanes.exits import parse_exits
 
 
 @pytest.fixture(scope="module")

@@ -14,16 +14,17 @@ from sklearn.svm import LinearSVC
 import offramp
 import tiny
 from offramp.errors import DataError, ModelError, UsageError
-from offramp.images import read_image
+from offramp.images.reading import read_image
 from offramp_calibrate.classifiers import HEADS
 from offramp_calibrate.heads import Trainer
 from offramp_calibrate.record import Record
-from offramp_export import assembly, export
-from offramp_export.cache import Cache, FeatureTable, open_cache
-from offramp_export.features import Extractor
-from offramp_export.graphs import untyped
-from offramp_export.head_graphs import head_graph
-from offramp_export.panel import screening_rows
+from offramp_export import export
+from offramp_export.graph.building import untyped
+from offramp_export.lanes.cache import Cache, FeatureTable, open_cache
+from offramp_export.lanes.features import Extractor
+from offramp_export.plan.panel import screening_rows
+from offramp_export.write import folder as assembly
+from offramp_export.write.heads import head_graph
 
 
 @pytest.fixture(scope="module")
@@ -100,7 +101,7 @@ def test_unlabelled_images_open_exits(run, few, train):
 
 
 def test_large_sets_are_screened_on_a_sample_and_settled_on_all(run, train, monkeypatch):
-    monkeypatch.setattr("offramp_export.selection._SCREENING_IMAGES", 150)
+    monkeypatch.setattr("offramp_export.plan.search._SCREENING_IMAGES", 150)
     model = run(train, alpha=0.05)
     assert len(Record.load(model.folder, model.stages[0]).evidence.labels) == 300
 
@@ -212,7 +213,7 @@ def test_an_interrupted_export_resumes(run, few, passes, monkeypatch):
         original(table, *arguments)
 
     original = FeatureTable.add
-    monkeypatch.setattr("offramp_export.features._SHARD_IMAGES", 20)
+    monkeypatch.setattr("offramp_export.lanes.features._SHARD_IMAGES", 20)
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
         patch.setattr(FeatureTable, "add", add)
         run(few, exits="last")
@@ -302,7 +303,7 @@ def test_a_full_disk_leaves_the_earlier_model_and_the_next_run_works(
 
 def test_killed_while_writing_it_leaves_the_earlier_model(run, backbone_file, few, tmp_path):
     program = (
-        "import os, sys, offramp_export as e; e.assembly.write_stage = lambda *_: os._exit(9);"
+        "import os, sys, offramp_export as e; e.write.folder.write_stage = lambda *_: os._exit(9);"
         "e.export(*sys.argv[1:], exits='last', preprocess='inception')"
     )
     first = run(few, exits="stem").stages

@@ -4,9 +4,9 @@ import pytest
 import offramp
 import tiny
 from offramp.errors import UsageError
-from offramp.images import read_image
+from offramp.images.reading import read_image
 from offramp_export import export
-from offramp_export.keras_import import training
+from offramp_export.backbones.keras_source import training
 from offramp_export.options import Options
 from offramp_export.pipeline import choose, open_job
 

@@ -13,10 +13,10 @@ from offramp_calibrate.heads import Trainer
 from offramp_calibrate.rules import RULES
 from offramp_calibrate.scaling import SCALINGS
 from offramp_export import export
-from offramp_export.confidence_graphs import CONFIDENCE_GRAPHS
-from offramp_export.graphs import Builder, tensor_type, untyped
-from offramp_export.head_graphs import head_graph
+from offramp_export.graph.building import Builder, tensor_type, untyped
 from offramp_export.packing import pack
+from offramp_export.write.confidences import CONFIDENCE_GRAPHS
+from offramp_export.write.heads import head_graph
 
 
 def run(add, rows):

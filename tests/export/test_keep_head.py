@@ -6,7 +6,7 @@ from sklearn.linear_model import LogisticRegression
 import offramp
 import tiny
 from offramp.errors import BackboneError, DataError
-from offramp.images import read_image
+from offramp.images.reading import read_image
 from offramp_export import export
 from offramp_export.options import Options
 from offramp_export.pipeline import choose, open_job
@@ -81,7 +81,7 @@ def test_a_bare_backbone_has_no_head_to_keep(backbone_file, train, tmp_path):
 
 
 def test_past_the_screening_sample_every_image_tests_the_plan(train, tmp_path, monkeypatch):
-    monkeypatch.setattr("offramp_export.selection._SCREENING_IMAGES", 150)
+    monkeypatch.setattr("offramp_export.plan.search._SCREENING_IMAGES", 150)
     net, output = classifier(train, "Softmax")
     options = Options(keep_head=True, unlabelled=train, alpha=0.2, preprocess="inception")
     with open_job(net.save(output, tmp_path / "mine.onnx"), None, options) as job:

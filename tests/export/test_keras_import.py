@@ -9,7 +9,7 @@ import onnxruntime as ort
 import pytest
 
 from offramp.errors import BackboneError
-from offramp_export.keras_import import convert, converting, loading
+from offramp_export.backbones.keras_source import convert, converting, loading
 
 # isort: split
 # The package above chooses Keras's backend and quietens TensorFlow.
@@ -297,7 +297,7 @@ def test_normalisation_is_measured(family, expected):
 
 def test_conversion_is_silent(tmp_path):
     sequential(layers.Conv2D(4, 3), layers.Conv2D(4, 3, groups=2)).save(tmp_path / "model.keras")
-    script = "from offramp_export.keras_import import convert; convert('model.keras')"
+    script = "from offramp_export.backbones.keras_source import convert; convert('model.keras')"
     done = subprocess.run([sys.executable, "-c", script], cwd=tmp_path, capture_output=True)
     assert (done.returncode, done.stdout, done.stderr) == (0, b"", b"")
 

@@ -13,15 +13,15 @@ from PIL import Image
 import offramp
 import tiny
 from offramp.errors import ModelError
-from offramp.folder import read_folder, stage_path
-from offramp.images import read_image
-from offramp.metadata import Recipe, known_image
-from offramp.stage_files import read_stage, write_stage
+from offramp.format.folder import read_folder, stage_path
+from offramp.format.metadata import Recipe, known_image
+from offramp.format.stage_files import read_stage, write_stage
+from offramp.images.reading import read_image
 from offramp_calibrate.forecast import Forecast
 from offramp_export import export, packing
-from offramp_export.graphs import Builder, tensor_type, untyped
+from offramp_export.graph.building import Builder, tensor_type, untyped
 from offramp_export.packing import pack
-from offramp_export.resizing import fit_image
+from offramp_export.write.resizing import fit_image
 
 OPEN, CLOSED = -1e9, None
 

@@ -14,9 +14,9 @@ import numpy as np
 import pytest
 from PIL import ExifTags, Image
 
-from offramp.folder import stage_path
-from offramp.images import read_image
-from offramp.metadata import known_image
+from offramp.format.folder import stage_path
+from offramp.format.metadata import known_image
+from offramp.images.reading import read_image
 from offramp_export.packing import pack
 
 pytestmark = pytest.mark.slow

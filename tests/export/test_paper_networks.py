@@ -7,11 +7,11 @@ import pytest
 
 import offramp
 import tiny
-from offramp.images import read_image
-from offramp_export import keras_import  # noqa: F401 (it chooses Keras's backend)
-from offramp_export.assembly import write_model
+from offramp.images.reading import read_image
+from offramp_export.backbones import keras_source  # noqa: F401 (it chooses Keras's backend)
 from offramp_export.options import Options
 from offramp_export.pipeline import choose, open_job
+from offramp_export.write.folder import write_model
 
 # isort: split
 import keras

@@ -12,12 +12,16 @@ import blocks
 import graph_checks as checks
 import tiny
 from blocks import Net
-from offramp_export.backbones import from_onnx
-from offramp_export.convolutions import norms_as_convolutions, read_convolutions, with_convolutions
-from offramp_export.equalising import equalise
-from offramp_export.precision import Network, to_fp16, to_int8
-from offramp_export.preprocessing import make_recipe
-from offramp_export.rounding import LEVELS, round_weights
+from offramp_export.backbones.backbone import from_onnx
+from offramp_export.backbones.preprocessing import make_recipe
+from offramp_export.precision.converting import Network, to_fp16, to_int8
+from offramp_export.precision.convolutions import (
+    norms_as_convolutions,
+    read_convolutions,
+    with_convolutions,
+)
+from offramp_export.precision.equalising import equalise
+from offramp_export.precision.rounding import LEVELS, round_weights
 
 
 @pytest.fixture(scope="module")

@@ -9,11 +9,11 @@ import graph_checks as checks
 import tiny
 from blocks import Net
 from offramp.errors import UsageError
-from offramp_export.backbones import from_onnx
-from offramp_export.graphs import untyped
-from offramp_export.precision import Network
-from offramp_export.preprocessing import make_recipe
-from offramp_export.slicing import Slice
+from offramp_export.backbones.backbone import from_onnx
+from offramp_export.backbones.preprocessing import make_recipe
+from offramp_export.graph.building import untyped
+from offramp_export.lanes.slicing import Slice
+from offramp_export.precision.converting import Network
 
 
 @pytest.fixture(scope="module")

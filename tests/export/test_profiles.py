@@ -7,21 +7,21 @@ import pytest
 from msgspec.structs import replace
 
 import tiny
+from offramp.devices.profiles import read_profile, write_profile
 from offramp.errors import DataError, UsageError
-from offramp.profiles import read_profile, write_profile
 from offramp_export import export
-from offramp_export.backbones import load_backbone
-from offramp_export.costs import cost_of
-from offramp_export.exits import parse_exits
-from offramp_export.kit import write_kit
+from offramp_export.backbones.backbone import load_backbone
+from offramp_export.lanes.exits import parse_exits
 from offramp_export.options import Options
 from offramp_export.pipeline import open_job
+from offramp_export.plan.costs import cost_of
+from offramp_export.write.kit import write_kit
 
 WITHOUT_THE_EXPORTER = """
 import sys
 sys.modules.update(dict.fromkeys(["onnx", "sklearn", "scipy", "offramp_export"]))
-import offramp.timing, offramp.cli
-offramp.timing._MOST_ROUNDS = 5
+import offramp.devices.timing, offramp.cli
+offramp.devices.timing._MOST_ROUNDS = 5
 offramp.cli.main()
 """
 

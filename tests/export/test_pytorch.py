@@ -7,10 +7,10 @@ from pathlib import Path
 import pytest
 
 import graph_checks as checks
-from offramp_export.backbones import load_backbone
-from offramp_export.classifier import classifier_cut
-from offramp_export.graphs import untyped
-from offramp_export.slicing import Slice
+from offramp_export.backbones.backbone import load_backbone
+from offramp_export.backbones.classifier import classifier_cut
+from offramp_export.graph.building import untyped
+from offramp_export.lanes.slicing import Slice
 
 pytestmark = pytest.mark.slow
 torch = pytest.importorskip("torch")

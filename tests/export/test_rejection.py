@@ -10,7 +10,7 @@ from PIL import Image, ImageDraw
 import offramp
 import tiny
 from offramp.errors import DataError
-from offramp.images import read_image
+from offramp.images.reading import read_image
 from offramp.server import protocol
 from offramp_calibrate.familiarity import early_gate, refusal_threshold
 from offramp_export import export

@@ -10,9 +10,9 @@ from onnx import TensorProto, helper
 import blocks
 import graph_checks as checks
 from blocks import Net
-from offramp_export.backbones import from_onnx
-from offramp_export.graphs import untyped
-from offramp_export.slicing import Slice, feature_count
+from offramp_export.backbones.backbone import from_onnx
+from offramp_export.graph.building import untyped
+from offramp_export.lanes.slicing import Slice, feature_count
 
 
 @settings(max_examples=25, derandomize=True, deadline=None, database=None)

@@ -10,7 +10,7 @@ import sys
 import pytest
 from msgspec.structs import replace
 
-from offramp.stage_files import read_stage, write_stage
+from offramp.format.stage_files import read_stage, write_stage
 
 PROGRAM = [sys.executable, "-m", "offramp"]
 

@@ -11,17 +11,17 @@ from onnx import helper
 
 import offramp
 from offramp.cascade import Cascade
-from offramp.cuda import executor as executor_module
-from offramp.cuda.availability import find_obstacle
-from offramp.cuda.executor import BufferExecutor, buckets_for
-from offramp.cuda.memory import Batch, Buffer, Memory
-from offramp.cuda.one_node import INT64, UINT8, one_node
-from offramp.decoding import batched
-from offramp.devices import Device
-from offramp.executors import CpuExecutor, run_every_stage
-from offramp.folder import stage_path
-from offramp.images import read_image
-from offramp.sessions import open_session
+from offramp.devices.choosing import Device
+from offramp.devices.cuda import executor as executor_module
+from offramp.devices.cuda.availability import find_obstacle
+from offramp.devices.cuda.executor import BufferExecutor, buckets_for
+from offramp.devices.cuda.memory import Batch, Buffer, Memory
+from offramp.devices.cuda.one_node import INT64, UINT8, one_node
+from offramp.devices.executors import CpuExecutor, run_every_stage
+from offramp.devices.sessions import open_session
+from offramp.format.folder import stage_path
+from offramp.images.decoding import batched
+from offramp.images.reading import read_image
 from offramp_export import export
 
 CPU = Device("cpu", 1, 8)

@@ -5,7 +5,7 @@ from pathlib import Path
 import pytest
 from PIL import Image
 
-from offramp.datasets import Dataset, check_trainable, find_images, read_dataset
+from offramp.data.datasets import Dataset, check_trainable, find_images, read_dataset
 from offramp.errors import DataError
 
 COMPOSED, DECOMPOSED = "caf\u00e9", "cafe\u0301"

@@ -3,11 +3,11 @@ import logging
 import onnxruntime
 import pytest
 
-from offramp import devices
-from offramp.cuda import availability
-from offramp.devices import Device, choose_device
+from offramp.devices import choosing as devices
+from offramp.devices.choosing import Device, choose_device
+from offramp.devices.cuda import availability
+from offramp.devices.sessions import open_session
 from offramp.errors import DeviceError, UsageError
-from offramp.sessions import open_session
 
 
 @pytest.fixture(autouse=True)

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import offramp
-from offramp.images import read_image
+from offramp.images.reading import read_image
 from offramp_calibrate.recalibration import calibrate
 from offramp_calibrate.record import Record
 

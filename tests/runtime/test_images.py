@@ -12,9 +12,9 @@ import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 from PIL import ExifTags, Image, ImageCms
 
-from offramp import images
 from offramp.errors import ImageError
-from offramp.images import count_pixels, is_image_file, read_image
+from offramp.images import reading as images
+from offramp.images.reading import count_pixels, is_image_file, read_image
 
 pillow_heif.register_heif_opener()  # to write HEIF files
 
@@ -235,7 +235,7 @@ def test_paths_that_are_no_usable_file(tmp_path, read):
 def test_heif_is_loaded_when_first_needed():
     script = """
 import sys
-from offramp.images import read_image
+from offramp.images.reading import read_image
 print("pillow_heif" in sys.modules, read_image(sys.stdin.buffer.read(), None).shape)
 """
     output = subprocess.check_output([sys.executable, "-c", script], input=encode(PICTURE, "HEIF"))
@@ -248,7 +248,7 @@ def test_100_megapixels_are_read_quietly_and_the_host_is_still_warned(tmp_path):
     script = """
 import sys
 from PIL import Image
-from offramp.images import read_image
+from offramp.images.reading import read_image
 print(read_image(sys.argv[1], (8, 8)).mean(), file=sys.stderr)
 Image.open(sys.argv[1])
 """

@@ -17,11 +17,11 @@ from PIL import Image
 
 import offramp
 from offramp.cascade import Cascade
+from offramp.devices.executors import StageOutput
+from offramp.devices.threads import usable_cpus
 from offramp.errors import ImageError, ModelError, UsageError
-from offramp.executors import StageOutput
-from offramp.images import read_image
-from offramp.stage_files import read_stage, write_stage
-from offramp.threads import usable_cpus
+from offramp.format.stage_files import read_stage, write_stage
+from offramp.images.reading import read_image
 
 
 @pytest.fixture(scope="module")

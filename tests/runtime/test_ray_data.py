@@ -10,7 +10,7 @@ import pyarrow.parquet as pq
 import pytest
 
 from offramp.errors import UsageError
-from offramp.images import read_image
+from offramp.images.reading import read_image
 from offramp.ray_data import Predictor
 
 DOCS = Path(__file__).parents[2] / "docs/ray.md"

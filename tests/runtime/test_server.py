@@ -22,7 +22,7 @@ from PIL import Image
 from prometheus_client.parser import text_string_to_metric_families
 
 import offramp
-from offramp.images import read_image
+from offramp.images.reading import read_image
 from offramp.server import batching
 from offramp.server.app import create_app
 from offramp.server.limits import Limits

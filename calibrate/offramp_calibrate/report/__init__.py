@@ -5,6 +5,7 @@ import tempfile
 from pathlib import Path
 
 from offramp.errors import OfframpError, UsageError
+from offramp.files import writing
 from offramp_calibrate.evaluation import Evaluation
 from offramp_calibrate.report.page import render
 
@@ -27,11 +28,8 @@ def write_report(evaluation: Evaluation, path: Path) -> None:
     """Replace `path` in one step, so that a failure leaves an older report whole."""
     page, target = render(evaluation), path.resolve()
     try:
-        # A folder, since a temporary file would be readable by its owner alone.
-        with tempfile.TemporaryDirectory(prefix=".offramp-", dir=target.parent) as folder:
-            draft = Path(folder, target.name)
+        with writing(target) as draft:
             draft.write_text(page, encoding="utf-8")
-            draft.replace(target)
     except OSError as error:
         raise OfframpError(_cannot_write(path, error)) from error
     log.info("Wrote %s", path)

@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 
 from offramp.benchmark import benchmark
 from offramp.cascade import stages_to_run
-from offramp.folder import CALIBRATION
+from offramp.format.folder import CALIBRATION
 from offramp.terminal import percent, printable
 from offramp_calibrate.evaluation import Evaluation, macro_accuracy, score_every_exit
 from offramp_calibrate.evidence import route

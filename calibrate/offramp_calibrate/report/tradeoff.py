@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from offramp.cascade import stages_to_run
-from offramp.metadata import StageInfo
+from offramp.format.metadata import StageInfo
 from offramp_calibrate.evaluation import macro_accuracy
 from offramp_calibrate.evidence import Evidence, Integers, Outcomes, route, shares
 from offramp_calibrate.promise import Promise

@@ -11,8 +11,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from offramp.cascade import Answer, Batch
-from offramp.decoding import batched
-from offramp.images import count_pixels, read_image
+from offramp.images.decoding import batched
+from offramp.images.reading import count_pixels, read_image
 from offramp.model import Model
 from offramp.server.limits import PixelBudget
 

@@ -1,0 +1,1 @@
+"""Pretrained networks, from any source, in one form with named cuts."""

@@ -1,0 +1,73 @@
+"""Settle how pictures become the backbone's input."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from offramp.errors import UsageError
+from offramp.format.metadata import Recipe
+from offramp.images.reading import Fit
+from offramp_export.backbones.backbone import Backbone
+
+PRESETS: dict[str, dict[str, Any]] = {
+    "imagenet": {"mean": (123.675, 116.28, 103.53), "std": (58.395, 57.12, 57.375)},
+    "inception": {"mean": (127.5,), "std": (127.5,)},
+    "caffe": {"mean": (103.939, 116.779, 123.68), "std": (1,), "bgr": True},
+    "unit": {"mean": (0,), "std": (255,)},
+    "none": {"mean": (0,), "std": (1,)},
+}
+
+
+def make_recipe(
+    backbone: Backbone,
+    preset: str | None = None,
+    mean: Sequence[float] | None = None,
+    std: Sequence[float] | None = None,
+    channel_order: str | None = None,
+    fit: Fit = "squash",
+) -> Recipe:
+    """`mean` and `std` are for pixels in 0..255, in the order of the network's channels."""
+    if (mean is None) != (std is None) or (preset and mean is not None):
+        raise UsageError("Give either --preprocess, or both --mean and --std.")
+    if mean is not None and std is not None:
+        chosen: Any = {"mean": mean, "std": std}
+    else:
+        chosen = PRESETS[preset] if preset else backbone.normalisation
+    if chosen is None:
+        raise UsageError(
+            f"{backbone.name} does not say how its input is normalised, and a wrong guess loses "
+            f"accuracy unnoticed. Give --preprocess {'|'.join(PRESETS)}, or --mean and --std."
+        )
+    channels = backbone.image.channels
+    if not {len(chosen["mean"]), len(chosen["std"])} <= {1, channels}:
+        raise UsageError(
+            f"The backbone takes {channels} channel(s): --mean and --std need one value, or one "
+            "for each channel."
+        )
+    own_order = "bgr" if chosen.get("bgr") else "rgb"
+    colours = channel_order or own_order
+    step = -1 if mean is None and colours != own_order else 1  # a preset's values go by colour
+    means, stds = (
+        tuple(map(float, chosen[key][::step])) * (channels // len(chosen[key]))
+        for key in ("mean", "std")
+    )
+    _check_values(means, stds, backbone.image.dtype)
+    return Recipe(*backbone.size, means, stds, "grey" if channels == 1 else colours, fit)
+
+
+def _check_values(
+    means: tuple[float, ...], stds: tuple[float, ...], dtype: np.dtype[np.generic]
+) -> None:
+    if not np.isfinite([means, stds]).all() or min(stds) <= 0:
+        raise UsageError("--mean and --std must be finite, and --std positive.")
+    if max(stds) < 1:
+        raise UsageError(
+            "--mean and --std are for pixels in 0..255, and these look like values for 0..1. "
+            "Multiply them by 255."
+        )
+    if dtype == np.uint8 and (set(means), set(stds)) != ({0}, {1}):
+        raise UsageError(
+            "The backbone takes uint8 pixels, which cannot hold normalised values. "
+            "Give --preprocess none."
+        )

@@ -1,0 +1,1 @@
+"""Building, walking and probing ONNX graphs, on onnx-ir."""

@@ -1,0 +1,54 @@
+"""Learn a graph's shapes by running it, which works where shape inference gives up."""
+
+from collections.abc import Sequence
+from functools import cached_property
+
+import numpy as np
+import onnx
+from numpy.typing import NDArray
+
+from offramp.devices.choosing import choose_device
+from offramp.devices.sessions import Session, open_session
+from offramp.errors import BackboneError
+from offramp_export.backbones.onnx_source import ImageInput
+from offramp_export.graph.building import Builder, untyped
+
+Shape = tuple[int, ...]
+
+
+class Probe:
+    """Reads the shapes of some tensors and the values of others."""
+
+    def __init__(
+        self,
+        model: onnx.ModelProto,
+        image: ImageInput,
+        shapes: Sequence[str] = (),
+        values: Sequence[str] = (),
+    ) -> None:
+        builder = Builder(model)
+        builder.nodes.extend(model.graph.node)
+        outputs = [*(builder.op("Shape", name) for name in shapes), *values]
+        probe = builder.model(model.graph.input, [untyped(name) for name in outputs])
+        self._graph = probe.SerializeToString()
+        self._image, self._shapes, self._values = image, shapes, values
+
+    @cached_property
+    def _session(self) -> Session:
+        """Opened by the first run, since opening already finds some shapes that do not fit."""
+        return open_session(self._graph, choose_device("cpu"))
+
+    def run(
+        self, batch: int, size: tuple[int, int]
+    ) -> tuple[dict[str, Shape], dict[str, NDArray[np.generic]]]:
+        """Run on noise whose first images are the same whatever the batch size."""
+        shape = [int(dim) for dim in self._image.shape(batch, *size)]
+        noise = np.random.default_rng(0).uniform(0, 2, shape).astype(self._image.dtype)
+        try:
+            results = self._session.run(None, {self._image.name: noise})
+        except Exception as error:  # ONNX Runtime's errors share no narrower base
+            raise BackboneError(
+                f"The backbone does not run on {size[0]} × {size[1]} images: {error}"
+            ) from error
+        shapes = {name: tuple(results[i].tolist()) for i, name in enumerate(self._shapes)}
+        return shapes, dict(zip(self._values, results[len(shapes) :], strict=True))

@@ -1,0 +1,1 @@
+"""A backbone in FP16 or INT8."""

@@ -1,0 +1,1 @@
+"""From a fitted plan to files: the model folder, the packed file and the kit."""

@@ -1,0 +1,51 @@
+"""A stage's confidence as ONNX nodes: the measures of `CONFIDENCES`, and `Familiarity`."""
+
+from collections.abc import Callable
+
+import numpy as np
+
+from offramp_calibrate.familiarity import UNFAMILIAR, Familiarity
+from offramp_export.graph.building import Builder
+from offramp_export.write.heads import unit_length
+
+
+def _top(graph: Builder, scores: str) -> str:
+    return graph.op("ReduceMax", scores, graph.integers(1), keepdims=0)
+
+
+def _margin(graph: Builder, scores: str) -> str:
+    best_two, _ = graph.ops(2, "TopK", scores, graph.integers(2))
+    ranks = (graph.constant(rank, np.int64) for rank in (0, 1))
+    return graph.op("Sub", *(graph.op("Gather", best_two, rank, axis=1) for rank in ranks))
+
+
+def _posterior(graph: Builder, scores: str) -> str:
+    return _top(graph, graph.op("Softmax", scores))
+
+
+def _negative_entropy(graph: Builder, scores: str) -> str:
+    terms = graph.op("Mul", graph.op("Softmax", scores), graph.op("LogSoftmax", scores))
+    return graph.op("ReduceSum", terms, graph.integers(1), keepdims=0)
+
+
+CONFIDENCE_GRAPHS: dict[str, Callable[[Builder, str], str]] = {
+    "margin": _margin,
+    "top": _top,
+    "posterior": _posterior,
+    "entropy": _negative_entropy,
+}
+
+
+def with_familiarity(
+    graph: Builder, measure: Familiarity, features: str, scores: str, confidence: str
+) -> str:
+    cosines = graph.op("MatMul", unit_length(graph, features), graph.constant(measure.centres.T))
+    familiarity = graph.op(
+        "Add",
+        graph.op("Mul", _top(graph, scores), graph.constant(measure.score_weight)),
+        graph.op("Mul", _top(graph, cosines), graph.constant(measure.likeness_weight)),
+    )
+    if measure.gate is None:
+        return familiarity
+    is_familiar = graph.op("Greater", familiarity, graph.constant(measure.gate))
+    return graph.op("Where", is_familiar, confidence, graph.constant(UNFAMILIAR))

@@ -1,0 +1,1 @@
+"""Where stages run: choosing a device, its sessions and executors, and timing them."""

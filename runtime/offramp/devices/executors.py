@@ -1,0 +1,91 @@
+"""The little that the cascade needs from a device, and its CPU form.
+
+Every stage keeps one contract. It takes `image` or `activation` and, if it blends, the previous
+stage's scores as `earlier_scores`. It gives `scores`, `confidence` and, if the next stage
+continues from it, `next_activation`.
+"""
+
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple, Protocol
+
+import numpy as np
+from numpy.typing import NDArray
+
+from offramp.devices.choosing import Device
+from offramp.devices.sessions import open_session
+
+IMAGE, ACTIVATION, EARLIER_SCORES = "image", "activation", "earlier_scores"
+SCORES, CONFIDENCE, NEXT_ACTIVATION = "scores", "confidence", "next_activation"
+
+Row = tuple[Any, int]
+"""One image's part of a batch that lives on the device: the batch, and an index into it."""
+
+Scores = NDArray[np.float32]
+
+
+class StageOutput(NamedTuple):
+    scores: Scores  # images × classes, on the host
+    confidence: NDArray[np.float32]  # images, on the host
+    activation: Any = None  # a batch on the device
+
+
+class Executor(Protocol):
+    """Runs stages. It may be called from many threads, and what it returns is never overwritten."""
+
+    patience: int
+    """How many batches a survivor may wait for others, so that deep stages run full."""
+
+    def upload(self, images: Sequence[NDArray[np.uint8]]) -> Any:
+        """Put images on the device as one batch."""
+
+    def run(self, stage: int, rows: Sequence[Row], earlier: Sequence[Scores]) -> StageOutput:
+        """Gather rows, at most a batch of them, and run the stage with that index on them.
+
+        `earlier` holds each row's scores so far, which only a stage that blends reads.
+        """
+
+
+class CpuExecutor:
+    patience = 1  # small batches cost a CPU little, so answers need not wait
+
+    def __init__(self, graphs: Sequence[Path | bytes], device: Device) -> None:
+        self._sessions = [open_session(graph, device) for graph in graphs]
+        self._inputs = [[each.name for each in session.get_inputs()] for session in self._sessions]
+
+    def upload(self, images: Sequence[NDArray[np.uint8]]) -> Sequence[NDArray[np.uint8]]:
+        return images
+
+    def run(self, stage: int, rows: Sequence[Row], earlier: Sequence[Scores]) -> StageOutput:
+        columns = ([batch[index] for batch, index in rows], earlier)
+        feeds = dict(zip(self._inputs[stage], map(_stack, columns), strict=False))
+        return StageOutput(*self._sessions[stage].run(None, feeds))
+
+
+def _stack(arrays: Sequence[NDArray[Any]]) -> NDArray[Any]:
+    return arrays[0][np.newaxis] if len(arrays) == 1 else np.stack(arrays)
+
+
+def open_executor(
+    graphs: Sequence[Path | bytes], device: Device, *, always_full: bool = False
+) -> Executor:
+    """With `always_full`, a GPU prepares for full batches alone, and pads any smaller one."""
+    if device.kind == "cpu":
+        return CpuExecutor(graphs, device)
+    from offramp.devices.cuda.executor import BufferExecutor, buckets_for
+
+    buckets = [device.batch_size] if always_full else buckets_for(device.batch_size)
+    return BufferExecutor(graphs, device, buckets)
+
+
+def run_every_stage(
+    executor: Executor, from_image: Sequence[bool], images: Sequence[NDArray[np.uint8]]
+) -> Iterator[StageOutput]:
+    """Take a batch through all the stages, one for each step, with no image leaving."""
+    uploaded = activation = executor.upload(images)
+    scores: list[Scores] = []
+    for stage, restarts in enumerate(from_image):
+        batch = uploaded if restarts else activation
+        output = executor.run(stage, [(batch, index) for index in range(len(images))], scores)
+        activation, scores = output.activation, list(output.scores)
+        yield output

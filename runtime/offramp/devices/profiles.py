@@ -1,0 +1,130 @@
+"""What a backbone's parts cost on one machine, so that a plan can be made for it on another."""
+
+import platform
+from collections.abc import Callable, Sequence
+from functools import partial
+from pathlib import Path
+from typing import Annotated, Literal
+
+import msgspec
+from msgspec.structs import replace
+
+from offramp.devices.choosing import Device
+from offramp.devices.executors import open_executor, run_every_stage
+from offramp.devices.timing import Steps, time_steps
+from offramp.errors import DataError, UsageError
+from offramp.files import writing
+from offramp.format.metadata import Side, known_image
+from offramp.progress import track
+
+KIT_INDEX = "kit.json"
+FAST_PRECISION = {"cpu": "int8", "cuda": "fp16"}
+
+Positive = Annotated[int, msgspec.Meta(gt=0)]
+Milliseconds = Annotated[float, msgspec.Meta(ge=0)]
+Graphs = Sequence[Path | bytes]
+
+
+class Part(msgspec.Struct, frozen=True):
+    """A stage: the backbone from the cut before to this one, and a head."""
+
+    work: float  # the share of the backbone's multiplications up to its end
+    width: Positive  # of its features
+    milliseconds: Milliseconds = 0  # a batch
+
+
+class Lane(msgspec.Struct, frozen=True):
+    """The backbone at one size and precision."""
+
+    size: tuple[Side, Side]
+    precision: Annotated[str, msgspec.Meta(pattern="^(fp32|fp16|int8)$")]
+    parts: Annotated[tuple[Part, ...], msgspec.Meta(min_length=1)]
+    milliseconds: Milliseconds = 0  # a batch, with all the parts as one stage
+
+
+class Profile(msgspec.Struct, frozen=True, kw_only=True):
+    """A kit's index is a profile that has no times yet."""
+
+    profile_format: Literal[1]
+    backbone: str
+    architecture: str  # a digest that other weights in the same network leave as it is
+    image_size: tuple[Side, Side]
+    batchable: bool
+    head_rows: Positive
+    lanes: tuple[Lane, ...]
+    machine: str | None = None
+    device: Literal["cpu", "cuda"] = "cpu"
+    threads: Positive = 1
+    batch_size: Positive = 1
+
+    @property
+    def summary(self) -> str:
+        return f"{self.machine}, {self.device}, {self.threads} threads, batch {self.batch_size}"
+
+
+def read_profile(path: Path) -> Profile:
+    try:
+        return msgspec.json.decode(path.read_bytes(), type=Profile)
+    except msgspec.MsgspecError as error:
+        raise DataError(f"{path} is damaged, or is not an Offramp profile: {error}") from error
+
+
+def write_profile(path: Path, profile: Profile) -> None:
+    with writing(path.resolve()) as draft:
+        draft.write_bytes(msgspec.json.encode(profile) + b"\n")
+
+
+def kit_files(kit: Path, lane: Lane) -> list[Path]:
+    """A graph for each part, and then one of the whole lane."""
+    names = [*range(1, len(lane.parts) + 1), "whole"]
+    return [kit / f"{min(lane.size)}_{lane.precision}_{name}.onnx" for name in names]
+
+
+def profile_kit(kit: Path, device: Device) -> Profile:
+    if not (kit / KIT_INDEX).is_file():
+        raise UsageError(f"{kit} is not a kit. Give the folder that `offramp kit` wrote.")
+    index = read_profile(kit / KIT_INDEX)
+    lanes = [x for x in index.lanes if x.precision in ("fp32", FAST_PRECISION[device.kind])]
+    try:
+        # One lane at a time, since a small machine could not hold them all.
+        return time_lanes(
+            replace(index, lanes=tuple(lanes)), partial(kit_files, kit), device, False
+        )
+    except Exception as error:  # ONNX Runtime's errors share no narrower base
+        raise DataError(f"{kit} does not run here. Was all of it copied? {error}") from error
+
+
+def time_lanes(
+    blank: Profile, graphs_of: Callable[[Lane], Graphs], device: Device, together: bool
+) -> Profile:
+    """`graphs_of` is as `kit_files`. Lanes timed `together` take turns, so noise hits them all."""
+    batch_size = device.batch_size if blank.batchable else 1
+    device, laps = Device(device.kind, device.threads, batch_size), []
+    turns = [blank.lanes] if together else [(lane,) for lane in blank.lanes]
+    for lanes in track(turns, "Timing", len(turns)):
+        plans = (plan for graphs in map(graphs_of, lanes) for plan in (graphs[:-1], graphs[-1:]))
+        laps += time_steps([chain(plan, blank.image_size, device) for plan in plans], seconds=1)
+    timed = (
+        replace(
+            lane,
+            parts=tuple(replace(p, milliseconds=t) for p, t in zip(lane.parts, parts, strict=True)),
+            milliseconds=whole,
+        )
+        for lane, parts, (whole,) in zip(blank.lanes, laps[::2], laps[1::2], strict=True)
+    )
+    return replace(
+        blank,
+        lanes=tuple(timed),
+        machine=f"{platform.system()} {platform.machine()}",
+        device=device.kind,
+        threads=device.threads,
+        batch_size=batch_size,
+    )
+
+
+def chain(graphs: Graphs, image_size: tuple[int, int], device: Device) -> Steps:
+    """One batch through the stages of one lane."""
+    executor = open_executor(graphs, device, always_full=True)
+    from_image = [index == 0 for index in range(len(graphs))]
+    images = [known_image(image_size)] * device.batch_size
+    return partial(run_every_stage, executor, from_image, images)

@@ -1,0 +1,64 @@
+"""ONNX Runtime sessions, tuned to run one after another."""
+
+import ctypes
+import os
+import weakref
+from pathlib import Path
+from typing import Any, TypeAlias
+
+from offramp.devices.choosing import Device
+from offramp.devices.cuda.availability import PROVIDER, require_cuda
+from offramp.errors import DeviceError
+from offramp.extras import needs_extra
+
+Session: TypeAlias = Any  # onnxruntime.InferenceSession, which is imported only when needed
+
+_BATCH_AXIS = "batch"  # its name in every stage
+_CUDA_OPTIONS = {
+    "prefer_nhwc": "1",  # the layout that tensor cores work in
+    "fuse_conv_bias": "1",
+    "arena_extend_strategy": "kSameAsRequested",  # every session has an arena of its own
+}
+
+_open_sessions: weakref.WeakSet[Session] = weakref.WeakSet()
+
+
+def open_session(
+    graph: Path | bytes, device: Device, *, batch: int | None = None, capture: bool = False
+) -> Session:
+    """`batch` fixes the batch size. With `capture`, the first run records a CUDA graph."""
+    with needs_extra("cpu"):
+        import onnxruntime
+
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads = device.threads
+    options.log_severity_level = 4  # failures arrive as exceptions
+    # Otherwise each stage's idle workers spin against the next stage's.
+    options.add_session_config_entry("session.force_spinning_stop", "1")
+    # Smaller parcels of work, so that a thread that wakes late holds nobody up.
+    options.add_session_config_entry("session.dynamic_block_base", "4")
+    if batch:
+        options.add_free_dimension_override_by_name(_BATCH_AXIS, batch)
+
+    provider, settings = "CPUExecutionProvider", {}
+    if device.kind == "cuda":
+        require_cuda()  # a Device may have come from another process
+        provider, settings = PROVIDER, _CUDA_OPTIONS | {"enable_cuda_graph": str(int(capture))}
+        options.intra_op_num_threads = 1  # or each of dozens of sessions keeps an idle pool
+    session = onnxruntime.InferenceSession(
+        graph, options, providers=[(provider, settings)], enable_fallback=False
+    )
+    if provider not in session.get_providers():  # enable_fallback does not cover this
+        raise DeviceError("ONNX Runtime could not start CUDA. Check nvidia-smi, or use the CPU.")
+    _open_sessions.add(session)
+    return session
+
+
+def _abandon_sessions() -> None:
+    """Destroying a session joins its threads, which a forked child does not have: never do it."""
+    for session in _open_sessions:
+        ctypes.pythonapi.Py_IncRef(ctypes.py_object(session))
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_abandon_sessions)

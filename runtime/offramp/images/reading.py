@@ -1,0 +1,177 @@
+"""Turn a file, bytes, a PIL image or an array into the RGB pixels that a viewer shows."""
+
+import io
+import math
+import os
+import stat
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from contextvars import ContextVar
+from pathlib import Path
+from typing import IO, TypeAlias
+
+import numpy as np
+from numpy.typing import NDArray
+from PIL import Image, UnidentifiedImageError
+
+from offramp.errors import ImageError
+from offramp.images.pixels import Fit, render
+
+__all__ = ["Fit", "ImageSource", "count_pixels", "is_image_file", "read_image"]
+
+ImageSource: TypeAlias = str | os.PathLike[str] | bytes | Image.Image | NDArray[np.uint8]
+
+MAX_FILE_BYTES = 2**30
+MAX_PIXELS = 175_000_000  # just under Pillow's own limit, which is the host program's to set
+MAX_SIDE = 1_000_000  # the resizing filter's memory grows with the side, however thin the image
+
+# Naming the formats keeps out those that Pillow hands to another program (EPS). The commonest
+# come first, as Pillow imports the rest of its plug-ins only when it gets past them.
+FORMATS = {
+    "JPEG": ".jpg .jpeg .jpe .jfif .mpo",
+    "PNG": ".png .apng",
+    "BMP": ".bmp",
+    "GIF": ".gif",
+    "PPM": ".pbm .pgm .ppm .pnm",
+    "TIFF": ".tif .tiff",
+    "WEBP": ".webp",
+    "AVIF": ".avif",
+    "HEIF": ".heic .heif .hif",
+    "JPEG2000": ".jp2 .j2k",
+}
+_SUFFIXES = frozenset(" ".join(FORMATS.values()).split())
+_TOO_MANY_PIXELS = (
+    f"the image is over the limit of {MAX_PIXELS // 10**6} megapixels, or {MAX_SIDE:,} pixels "
+    "a side; shrink it first"
+)
+
+
+def read_image(
+    source: ImageSource, size: tuple[int, int] | None, fit: Fit = "squash"
+) -> NDArray[np.uint8]:
+    """Return C-contiguous height × width × 3 RGB pixels, at `size` (height, width) if given.
+
+    The result may be read-only, or `source` itself. Raises ImageError, without the path.
+    """
+    if isinstance(source, np.ndarray):
+        if source.dtype != np.uint8 or source.ndim != 3 or source.shape[2] != 3 or not source.size:
+            raise ImageError(
+                "expected a uint8 RGB array of height × width × 3, "
+                f"got {source.dtype} of shape {source.shape}"
+            )
+        if size is None or source.shape[:2] == tuple(size):
+            return np.ascontiguousarray(source)
+        source = Image.fromarray(source)
+    with _decoding():
+        if isinstance(source, Image.Image):
+            _check_pixels(source)
+            return render(source, size, fit)
+        with _open_stream(source) as stream, _open_image(stream) as image:
+            _check_pixels(image)
+            if size is not None:
+                side = 2 * max(size)  # on both axes, as the picture may yet be turned
+                image.draft(None, (side, side))
+            return render(image, size, fit)
+
+
+def count_pixels(source: str | os.PathLike[str] | bytes | NDArray[np.uint8]) -> int:
+    """From the header alone."""
+    if isinstance(source, np.ndarray):
+        return math.prod(source.shape[:2])
+    with _decoding(), _open_stream(source) as stream, _open_image(stream) as image:
+        return image.width * image.height
+
+
+def is_image_file(path: Path) -> bool:
+    """Tell whether a file is meant as a picture, by its extension or else by its header."""
+    if path.suffix.lower() in _SUFFIXES:
+        return True
+    try:
+        with _decoding(), _open_stream(path) as stream, _open_image(stream):
+            return True
+    except ImageError:
+        return False
+
+
+def _open_stream(source: str | os.PathLike[str] | bytes) -> IO[bytes]:
+    if isinstance(source, bytes | bytearray | memoryview):
+        _check_bytes(len(source))
+        return io.BytesIO(source)
+    if not isinstance(source, str | os.PathLike):
+        raise ImageError(
+            "expected a path, bytes, a PIL image or a uint8 RGB array of height × width × 3, "
+            f"got {type(source).__name__}"
+        )
+    path = Path(source)
+    status = path.stat()
+    if stat.S_ISDIR(status.st_mode):
+        os.scandir(path).close()  # if the folder is forbidden, that is the cause to report
+        raise ImageError("this is a folder, not an image file")
+    if not stat.S_ISREG(status.st_mode):  # opening a pipe would wait for its writer
+        raise ImageError("this is a pipe or a device, not an image file")
+    _check_bytes(status.st_size)
+    return path.open("rb")
+
+
+def _open_image(stream: IO[bytes]) -> Image.Image:
+    with suppress(UnidentifiedImageError):
+        return Image.open(stream, formats=[name for name in FORMATS if name != "HEIF"])
+    import pillow_heif  # only now, as loading its codecs would slow every start
+
+    pillow_heif.register_heif_opener()
+    return Image.open(stream, formats=["HEIF"])
+
+
+def _check_bytes(count: int) -> None:
+    if count == 0:
+        raise ImageError("the file is empty")
+    if count > MAX_FILE_BYTES:
+        raise ImageError(
+            f"the file is over the limit of {MAX_FILE_BYTES >> 20} MiB; shrink it first"
+        )
+
+
+def _check_pixels(image: Image.Image) -> None:
+    if image.width * image.height > MAX_PIXELS or max(image.size) > MAX_SIDE:
+        raise ImageError(_TOO_MANY_PIXELS)
+    if 0 in image.size:
+        raise ImageError("the image has no pixels")
+
+
+@contextmanager
+def _decoding() -> Iterator[None]:
+    """Silence Pillow's warnings in this thread, and turn its failures into ImageError."""
+    token = _is_decoding.set(True)
+    try:
+        yield
+    except ImageError:
+        raise
+    except UnidentifiedImageError:
+        raise ImageError(f"the file is damaged, or is none of {', '.join(FORMATS)}") from None
+    except Image.DecompressionBombError as error:
+        raise ImageError(_TOO_MANY_PIXELS) from error
+    except Exception as error:  # Pillow's plug-ins raise nearly every type on a damaged file
+        cause = " ".join(str(error).split()) or type(error).__name__
+        message = getattr(error, "strerror", None) or f"cannot decode the image: {cause}"
+        raise ImageError(message) from error
+    finally:
+        _is_decoding.reset(token)
+
+
+_is_decoding = ContextVar("is_decoding", default=False)
+
+
+class _MatchesWhileDecoding(type):
+    def __subclasscheck__(cls, category: type) -> bool:
+        return _is_decoding.get()
+
+
+class _DecodingWarning(Warning, metaclass=_MatchesWhileDecoding):
+    """Any warning raised inside `_decoding`: Pillow warns of odd metadata and of 90 megapixels.
+
+    `catch_warnings` is not thread-safe, and a plain filter would hide the host program's warnings.
+    """
+
+
+warnings.simplefilter("ignore", _DecodingWarning)
