@@ -2,10 +2,6 @@
 
 from pathlib import Path
 
-import onnx
-
-from offramp.files import writing
-
 PRESETS = {
     "resnet18": "hf://timm/resnet18.a1_in1k",
     "resnet50": "hf://timm/resnet50.a1_in1k",
@@ -25,8 +21,7 @@ def backbone_file(name: str, work: Path) -> Path:
         spec = PRESETS.get(name, str(path.with_suffix(".keras")))
         if name == INCEPTION:
             save_inception_resnet_v2(Path(spec))
-        with writing(path) as scratch:
-            onnx.save(convert(spec), scratch, "protobuf")
+        convert(spec).save(path)
     return path
 
 

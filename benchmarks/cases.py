@@ -13,11 +13,11 @@ from benchmarks.results import Results
 from benchmarks.splits import some_classes, split, splits, write_list
 from offramp.data.datasets import Dataset, read_dataset
 from offramp.format.metadata import Recipe
-from offramp_export.backbones.backbone import load_backbone
 from offramp_export.backbones.preprocessing import make_recipe
+from offramp_export.backbones.sources import load_backbone
 from offramp_export.options import Options, parse_size
 from offramp_export.pipeline import open_job
-from offramp_export.plan.jobs import Job
+from offramp_export.plan.job import Job
 
 Command = TypeVar("Command", bound=Callable[..., Any])
 

@@ -28,13 +28,11 @@ from offramp.data.datasets import Dataset
 from offramp.images.reading import read_image
 from offramp.terminal import print_table
 from offramp_calibrate.evaluation import calibration_error, macro_accuracy
-from offramp_calibrate.evidence import route
 from offramp_calibrate.publishing import publishing
-from offramp_calibrate.rules import rule_named
-from offramp_calibrate.samples import class_numbers, pixels_of, read_pictures
-from offramp_export.lanes.exits import Exit
-from offramp_export.pipeline import choose
-from offramp_export.plan.jobs import Choice, Job
+from offramp_calibrate.samples import class_numbers
+from offramp_export.lanes.exits import Lane, whole
+from offramp_export.pipeline import make_plan
+from offramp_export.plan.fitting import FittedPlan
 from offramp_export.write.folder import write_model
 
 BY_HAND = "stack2_block0_out@96,stack2_block3_out@96,stack3_block0_out@96,stack3_block1_out@160"
@@ -53,62 +51,50 @@ def measure(shop: Workshop, name: str, case: Case, seed: int) -> Result:
     """Export with the defaults, and race the model."""
     folder = shop.work / f"{name}-{seed}"
     with shop.open(case, seed, name) as (job, test):
-        choice = choose(job)
+        plan = make_plan(job)
         with publishing(folder) as draft:
-            write_model(draft, job, choice)
+            write_model(draft, plan)
         quantised = (
-            shop.work / f"{case.backbone}.{job.extractor.recipe.height}.{len(job.classes)}.xml"
+            shop.work / f"{case.backbone}.{job.networks.pixels.size[0]}.{len(job.task.classes)}.xml"
         )
-        result = _race(job, choice, offramp.load(folder, "cpu"), shuffled(test), quantised)
+        result = _race(plan, offramp.load(folder, "cpu"), shuffled(test), quantised)
         if name in _WITH_REFERENCE:
-            pictures = read_pictures(test, None, job.extractor.recipe, job.device)
-            labels = class_numbers([picture.label for picture in pictures], job.classes)
-            result["reference"] = macro_accuracy(labels, reference_answers(job, choice, pictures))
+            pictures = job.networks.pixels.read(test)
+            labels = class_numbers([picture.label for picture in pictures], job.task.classes)
+            result["reference"] = macro_accuracy(labels, reference_answers(plan, pictures))
     shop.results.put(name, seed, result)
     return result
 
 
-def _race(job: Job, choice: Choice, model: offramp.Model, test: Dataset, quantised: Path) -> Result:
-    extractor, count = job.extractor, len(job.classes)
+def _race(plan: FittedPlan, model: offramp.Model, test: Dataset, quantised: Path) -> Result:
+    job, count = plan.job, len(model.classes)
     images = [read_image(path, model.recipe.size) for path in test.paths]
-    labels = class_numbers(test.labels, job.classes)
+    labels = class_numbers(test.labels, model.classes)
 
-    last, size = extractor.backbone.cuts[-1], extractor.backbone.size
-    whole, single = (
-        network_graph(extractor, Exit(last, size), count),
-        _equal_single_exit(job, choice),
+    last = whole(Lane.native(plan.choice.reference.backbone), "global-average")
+    fp32, int8 = (
+        network_graph(job.networks, last.in_precision(x), count) for x in ("fp32", "int8")
     )
-    samples = list(pixels_of(job.pictures[:: len(job.pictures) // 8], model.recipe, job.device))
+    samples = [job.networks.pixels[x] for x in job.split.pictures[:: len(job.split.pictures) // 8]]
     peers = {
-        **onnx_runtime(whole, "ORT FP32"),
-        **onnx_runtime(network_graph(extractor, Exit(last, size, "int8"), count), "ORT INT8"),
-        **onnx_runtime(network_graph(extractor, single, count), "single exit"),
-        "OpenVINO INT8": openvino_latency(quantise_for_openvino(whole, samples, quantised)),
+        **onnx_runtime(fp32, "ORT FP32"),
+        **onnx_runtime(int8, "ORT INT8"),
+        "OpenVINO INT8": openvino_latency(quantise_for_openvino(fp32, samples, quantised)),
     }
     entrants = {name: (peer, images[:PEER_IMAGES]) for name, peer in peers.items()}
     times, answers = race({"Offramp": (model.predict, images), **entrants})
 
     predictions = answers["Offramp"]
-    answered = class_numbers([prediction.label for prediction in predictions], job.classes)
+    answered = class_numbers([prediction.label for prediction in predictions], model.classes)
     probabilities = np.array([prediction.probability for prediction in predictions])
     exits = np.array([prediction.exit for prediction in predictions])
     return {
         "macro": macro_accuracy(labels, answered),
         "calibration_error": calibration_error(probabilities, answered == labels),
-        "plan": [str(exit) for exit in choice.exits],
+        "plan": [str(exit) for exit in plan.exits],
         "shares": [round(float(np.mean(exits == stage.stage)), 3) for stage in model.stages],
-        "single_exit": str(single),
         "ms": times,
     }
-
-
-def _equal_single_exit(job: Job, choice: Choice) -> Exit:
-    """The cheapest exit that is as accurate as the cascade, out of fold; or else the reference."""
-    evidence = choice.evidence
-    thresholds = rule_named(job.options.parts.rule).thresholds(evidence, job.options.alpha)
-    accuracy = macro_accuracy(evidence.labels, route(evidence.exits, thresholds)[1])
-    equals = {exit: cost for exit, (own, cost) in choice.screened.items() if own >= accuracy}
-    return min(equals, key=lambda exit: sum(equals[exit]), default=choice.reference)
 
 
 def _summary(name: str, results: list[Result]) -> list[str]:
@@ -120,7 +106,7 @@ def _summary(name: str, results: list[Result]) -> list[str]:
         return f"{np.mean([r[key] for r in results]):.2%}" if key in results[0] else "-"
 
     milliseconds = f"{np.mean([r['ms']['Offramp'] for r in results]):.2f}"
-    ratios = [speed_up("ORT FP32"), speed_up("ORT INT8", "OpenVINO INT8"), speed_up("single exit")]
+    ratios = [speed_up("ORT FP32"), speed_up("ORT INT8", "OpenVINO INT8")]
     return [name, accuracy("macro"), accuracy("reference"), milliseconds, *ratios]
 
 
@@ -134,7 +120,7 @@ def main(cases: tuple[str, ...], seeds: tuple[int, ...], work: Path, **data: str
         _summary(name, [measure(shop, name, CASES[name], seed) for seed in seeds])
         for name in cases or [name for name, case in CASES.items() if data[case.data]]
     ]
-    against = ["vs ORT FP32", "vs fastest INT8", "vs single exit"]
+    against = ["vs ORT FP32", "vs fastest INT8"]
     print_table(["case", "macro accuracy", "reference", "ms", *against], rows)
 
 

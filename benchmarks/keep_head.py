@@ -11,7 +11,7 @@ from pathlib import Path
 
 import click
 import numpy as np
-import onnx
+import onnx_ir as ir
 from huggingface_hub import hf_hub_download
 from safetensors.numpy import load_file
 from sklearn.linear_model import LogisticRegression
@@ -30,38 +30,38 @@ from offramp.images.reading import read_image
 from offramp.progress import track
 from offramp_calibrate.evidence import Floats, Integers
 from offramp_export import export
-from offramp_export.graph.building import Builder, tensor_type
-from offramp_export.lanes.exits import Exit
-from offramp_export.plan.jobs import Job
-from offramp_export.write.heads import affine
+from offramp_export.graph.building import Builder, input_value, typed
+from offramp_export.graph.walking import name_of, serialised
+from offramp_export.lanes.exits import Lane, whole
+from offramp_export.lanes.linear import affine
+from offramp_export.plan.job import Job
 
 Dense = tuple[Floats, Floats]
 
 
-def classifier(backbone: Path, heads: Sequence[Dense], recipe: Recipe | None) -> onnx.ModelProto:
+def classifier(backbone: Path, heads: Sequence[Dense], recipe: Recipe | None) -> bytes:
     """The backbone with softmax heads. Given a recipe, it takes pixels."""
-    source = onnx.load(backbone)
-    graph, inputs = Builder(source, prefix="classifier"), list(source.graph.input)
+    source = ir.load(backbone)
+    graph = Builder(source)
+    inputs = graph.source_inputs
     if recipe:
-        centred = graph.op("Sub", graph.cast(IMAGE, np.float32), graph.constant(recipe.mean))
-        graph.op("Div", centred, graph.constant(recipe.std), name=inputs[0].name)
-        inputs = [tensor_type(IMAGE, np.uint8, [1, *recipe.size, 3])]
-    graph.nodes.extend(source.graph.node)
-    average = graph.op("ReduceMean", source.graph.output[0].name, graph.integers(1, 2), keepdims=0)
+        inputs = [input_value(IMAGE, np.uint8, [1, *recipe.size, 3])]
+        centred = graph.op("Sub", graph.cast(inputs[0], np.float32), graph.constant(recipe.mean))
+        scaled = graph.op("Div", centred, graph.constant(recipe.std))
+        graph.replace(name_of(source.graph.inputs[0]), scaled)
+    last = graph[name_of(source.graph.outputs[0])]
+    average = graph.op("ReduceMean", last, graph.integers(1, 2), keepdims=0)
     outputs = (graph.op("Softmax", affine(graph, average, *head)) for head in heads)
-    model = graph.model(
-        inputs, [tensor_type(name, np.float32, ["batch", "classes"]) for name in outputs]
-    )
-    model.metadata_props.extend(source.metadata_props)
-    return model
+    model = graph.model(inputs, [typed(x, np.float32, ["batch", "classes"]) for x in outputs])
+    model.metadata_props.update(source.metadata_props)
+    return serialised(model)
 
 
 def trained_head(job: Job) -> Dense:
-    backbone = job.extractor.backbone
-    last = Exit(backbone.cuts[-1], backbone.size)
-    job.extractor.extract([last], job.pictures)
-    averages = job.extractor.read(last, job.pictures)[:, : last.cut.shape[0]] ** 2  # of their roots
-    fitted = LogisticRegression(max_iter=1000).fit(averages, job.labels)
+    averages = job.features.of(
+        whole(Lane.native(job.backbones[0]), "global-average"), job.split.pictures
+    )
+    fitted = LogisticRegression(max_iter=1000).fit(averages, job.split.labels)
     return fitted.coef_, fitted.intercept_
 
 
@@ -72,9 +72,9 @@ def stock_head() -> Dense:
     return weights["fc.weight"], weights["fc.bias"]
 
 
-def own_answers(graph: onnx.ModelProto, images: Sequence[Pixels]) -> Integers:
+def own_answers(graph: bytes, images: Sequence[Pixels]) -> Integers:
     """Heads × images."""
-    session = open_session(graph.SerializeToString(), choose_device("cpu", threads=1))
+    session = open_session(graph, choose_device("cpu", threads=1))
 
     def answers(image: Pixels) -> list[int]:
         return [output.argmax() for output in session.run(None, {IMAGE: image[np.newaxis]})]
@@ -86,18 +86,21 @@ def own_answers(graph: onnx.ModelProto, images: Sequence[Pixels]) -> Integers:
 def measure(shop: Workshop) -> None:
     work, backbone = shop.work, backbone_file("resnet50", shop.work)
     with shop.open(CASES["resnet50"], 0, "resnet50") as (job, rest):
-        heads, recipe = {"own": trained_head(job), "stock": stock_head()}, job.extractor.recipe
+        heads, recipe = (
+            {"own": trained_head(job), "stock": stock_head()},
+            job.networks.recipes[job.backbones[0]],
+        )
     paths = shuffled(rest).paths
     production, unseen = paths[::2], [read_image(path, recipe.size) for path in paths[1::2]]
     truths = own_answers(classifier(backbone, list(heads.values()), recipe), unseen)
     for (name, head), truth in zip(heads.items(), truths, strict=True):
         file, folder = work / f"resnet50-{name}.onnx", work / f"keep-head-{name}"
-        onnx.save(classifier(backbone, [head], None), file)
+        file.write_bytes(classifier(backbone, [head], None))
         with tempfile.TemporaryDirectory() as links:
             for number, path in enumerate(production):
                 Path(links, f"{number}{path.suffix}").symlink_to(path.absolute())
             stages = export(file, None, folder, keep_head=True, unlabelled=links, device="cpu")
-        peers = onnx_runtime(classifier(backbone, [head], recipe).SerializeToString(), "ORT FP32")
+        peers = onnx_runtime(classifier(backbone, [head], recipe), "ORT FP32")
         entrants = {key: (peer, unseen[:PEER_IMAGES]) for key, peer in peers.items()}
         times, answers = race(
             {"Offramp": (offramp.load(folder, "cpu").predict, unseen), **entrants}

@@ -6,6 +6,7 @@ label, at batch 1.
 
 import time
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -16,10 +17,11 @@ from numpy.typing import NDArray
 from offramp.devices.choosing import choose_device
 from offramp.devices.executors import IMAGE, SCORES
 from offramp.devices.sessions import open_session
-from offramp_export.graph.building import tensor_type
+from offramp_export.graph.building import typed
+from offramp_export.graph.walking import serialised
 from offramp_export.lanes.exits import Exit
-from offramp_export.lanes.features import Extractor
-from offramp_export.lanes.slicing import Slice, feature_count
+from offramp_export.lanes.networks import Networks
+from offramp_export.lanes.slicing import Slice
 
 Pixels = NDArray[np.uint8]
 Classify = Callable[[Pixels], object]
@@ -29,15 +31,17 @@ PEER_IMAGES = 24  # a whole network takes as long on one image as on another
 _SETTLING_SECONDS = 0.1  # for the last contender's threads to stop spinning
 
 
-def network_graph(extractor: Extractor, exit: Exit, class_count: int) -> bytes:
-    graph = Slice(extractor.network(exit.precision), exit.size, None, exit.cut)
-    width = feature_count(extractor.backbone, exit.cut, exit.size, "average")
-    weights = np.random.default_rng(0).normal(size=(class_count, width))
-    features = graph.features(exit.cut, "average")
-    graph.op("Gemm", features, graph.constant(weights), transB=1, name=SCORES)
-    image = tensor_type(IMAGE, np.uint8, [1, *extractor.recipe.size, 3])
-    model = graph.model([image], [tensor_type(SCORES, np.float32, [1, class_count])])
-    return bytes(model.SerializeToString())
+def network_graph(networks: Networks, exit: Exit, class_count: int) -> bytes:
+    graph, exit = (
+        Slice(networks.of(exit.lane), exit.lane.size),
+        replace(exit, pooling="global-average"),
+    )
+    weights = graph.constant(np.random.default_rng(0).normal(size=(class_count, exit.width)))
+    scores = graph.op(
+        "Gemm", graph.features(exit.cut, exit.pooling), weights, transB=1, name=SCORES
+    )
+    typed(graph.inputs[0], np.uint8, [1, *networks.pixels.size, 3])
+    return serialised(graph.giving([typed(scores, np.float32, [1, class_count])]))
 
 
 def onnx_runtime(graph: bytes, name: str, threads: int | None = None) -> dict[str, Classify]:

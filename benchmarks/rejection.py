@@ -16,7 +16,7 @@ from benchmarks.splits import of_classes, shuffled, some_classes, write_list
 from offramp.data.datasets import Dataset
 from offramp.images.reading import read_image
 from offramp_export import export
-from offramp_export.lanes.features import range_sample
+from offramp_export.lanes.networks import range_sample
 
 _TESTED = 20  # images a class
 _TIMED = 400
@@ -56,7 +56,7 @@ def main(known: int, seeds: tuple[int, ...], work: Path, **data: str | None) -> 
     for seed in seeds:
         with shop.open(case, seed, "rejection") as (job, test):
             # With the images that INT8 is fitted to, it shares the headline's cached features.
-            always = {picture.label for picture in range_sample(job.pictures)}
+            always = {picture.label for picture in range_sample(job.split.pictures)}
         train = some_classes(shop.split(case, seed)[0], known, seed, always)
         export(
             backbone, write_list(train, work / "rejecting.csv"), folder, reject=True, device="cpu"
@@ -66,9 +66,7 @@ def main(known: int, seeds: tuple[int, ...], work: Path, **data: str | None) -> 
         images = [read_image(path, model.recipe.size) for path in shuffled(ours).paths[:_TIMED]]
         result = on_known(model, ours) | on_strangers(model, others)
         result["plan"] = [stage.exit for stage in model.stages]
-        peers = onnx_runtime(
-            classifier(backbone, [stock_head()], model.recipe).SerializeToString(), "ORT FP32"
-        )
+        peers = onnx_runtime(classifier(backbone, [stock_head()], model.recipe), "ORT FP32")
         entrants = {name: (peer, images[:PEER_IMAGES]) for name, peer in peers.items()}
         result["ms"] = race({"Offramp": (model.predict, images), **entrants})[0]
         shop.results.put(f"rejection-{known}", seed, result)

@@ -10,7 +10,7 @@ from offramp.data.datasets import Dataset
 from offramp.devices.choosing import choose_device
 from offramp.format.metadata import Recipe
 from offramp_calibrate.samples import read_pictures
-from offramp_export.lanes.features import range_sample
+from offramp_export.lanes.networks import range_sample
 
 
 def split(

@@ -3,10 +3,15 @@
 import numpy as np
 
 import tiny
-from offramp_export.backbones.backbone import from_onnx
+from offramp_export.backbones.backbone import Backbone
+from offramp_export.backbones.imported import Imported
 
 SIDE = 32
 TO_LAST, TO_FIRST = [0, 2, 3, 1], [0, 3, 1, 2]
+
+
+def from_onnx(proto, name, size=None):
+    return Backbone.of(Imported.of(proto), name, size)
 
 
 class Net(tiny.Net):

@@ -6,22 +6,27 @@ from pathlib import Path
 
 import numpy as np
 import onnx
+import onnx_ir as ir
 import onnxruntime
 
 from offramp_export.backbones.preprocessing import make_recipe
-from offramp_export.graph.building import untyped, with_outputs
+from offramp_export.graph.building import with_outputs
 from offramp_export.lanes.slicing import Slice
-from offramp_export.precision.converting import Network, to_fp16, to_int8
+from offramp_export.precision.converting import to_fp16, to_int8
+from offramp_export.precision.network import Network
+
+
+def proto(model):
+    return ir.to_proto(model) if isinstance(model, ir.Model) else model
 
 
 def run(model, value, outputs=None):
-    if outputs:
-        model = with_outputs(model, [untyped(name) for name in outputs])
+    model = proto(with_outputs(ir.from_proto(proto(model)), outputs) if outputs else model)
     return _session(model).run(None, {model.graph.input[0].name: value})
 
 
 def operators(model):
-    return Counter(node.op_type for node in model.graph.node)
+    return Counter(node.op_type for node in proto(model).graph.node)
 
 
 def kernels(model):
@@ -37,7 +42,7 @@ def _session(model, optimised=""):
     options.intra_op_num_threads, options.log_severity_level = 1, 4
     options.optimized_model_filepath = optimised
     return onnxruntime.InferenceSession(
-        model.SerializeToString(), options, providers=["CPUExecutionProvider"]
+        proto(model).SerializeToString(), options, providers=["CPUExecutionProvider"]
     )
 
 
@@ -66,9 +71,9 @@ def stages(network, cuts, size=None):
     """A graph for each cut, which gives the activation there and its average."""
     graphs = []
     for start, end in zip([None, *cuts], cuts, strict=False):
-        graph = Slice(network, size or network.backbone.size, start, end)
-        outputs = [graph.hand_over(), untyped(graph.features(end, "average"))]
-        graphs.append(graph.model([graph.input], outputs))
+        graph = Slice(network, size or network.backbone.size, start)
+        outputs = [graph.hand_over(end), graph.features(end, "global-average")]
+        graphs.append(proto(graph.giving(outputs)))
     return graphs
 
 

@@ -18,7 +18,7 @@ from offramp.data.datasets import Dataset, read_dataset
 from offramp.images.reading import read_image
 from offramp_calibrate.publishing import publishing
 from offramp_export import export
-from offramp_export.lanes.exits import Exit
+from offramp_export.lanes.exits import Lane, whole
 
 CELLS_TRAINED = 600
 _PHOTOS, _PHOTO_SIZE = 48, (4000, 3000)
@@ -71,9 +71,8 @@ class Fixtures:
 
         def write(out: Path) -> None:
             with self.shop.open(CASES["resnet50"], 0, "resnet50") as (job, _):
-                backbone = job.extractor.backbone
-                last = Exit(backbone.cuts[-1], backbone.size, precision)
-                out.write_bytes(network_graph(job.extractor, last, classes))
+                last = whole(Lane.native(job.backbones[0], precision), "global-average")
+                out.write_bytes(network_graph(job.networks, last, classes))
 
         return self._made(f"peer-{classes}-{precision}.onnx", write)
 

@@ -8,7 +8,6 @@ from benchmarks.cases import Workshop, split_option, workshop_options
 from benchmarks.paper.experiments import PARTS, Default
 from benchmarks.paper.report import write_report
 from benchmarks.paper.runs import Run, measure
-from offramp_calibrate.samples import read_pictures
 
 
 def run_papers_method(shop: Workshop, runs: list[Run], seed: int) -> None:
@@ -17,7 +16,7 @@ def run_papers_method(shop: Workshop, runs: list[Run], seed: int) -> None:
         sorted(runs, key=lambda run: str(run.case)), lambda run: run.case
     ):
         with shop.open(case, seed, f"paper-{case.backbone}", method="paper") as (job, test):
-            pictures = read_pictures(test, None, job.extractor.recipe, job.device)
+            pictures = job.networks.pixels.read(test)
             for run in together:
                 shop.results.put(
                     run.name, seed, measure(run, job, pictures, run.timed and not seed)

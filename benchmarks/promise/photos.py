@@ -19,11 +19,12 @@ from benchmarks.splits import write_list
 from offramp.data.datasets import Dataset, read_dataset
 from offramp.progress import track
 from offramp_calibrate.evaluation import macro_accuracy
-from offramp_calibrate.samples import class_numbers, read_pictures
+from offramp_calibrate.samples import class_numbers
+from offramp_export.loading import load
 from offramp_export.options import Options
-from offramp_export.pipeline import choose, open_job
-from offramp_export.plan.candidates import other_lanes, reference_lane
+from offramp_export.pipeline import make_plan, with_groups
 from offramp_export.plan.costs import time_exits
+from offramp_export.plan.space import space_of
 
 _BACKBONE, _SIDE = "resnet18", 128  # small, so that hundreds of exports take minutes
 
@@ -70,26 +71,25 @@ def exports(folder: str, name: str, draws: int, seed: int, work: Path) -> Iterat
         alpha=path.alpha, input_size=_SIDE, precision="fp32", device="cpu", **path.options
     )
     listed = write_list(copies, work / f"{name}.csv", path.names_groups)
-    with open_job(backbone_file(_BACKBONE, work), listed, options) as job:
-        extractor, backbone = job.extractor, job.extractor.backbone
-        originals = read_pictures(photos, None, extractor.recipe, job.device)
-        exits = [*reference_lane(backbone, [], None), *other_lanes(backbone, [], options.min_size)]
-        extractor.extract(exits, [*job.pictures, *originals])
-        job = replace(job, profile=time_exits(extractor, exits, len(job.classes), job.device))
+    with load(str(backbone_file(_BACKBONE, work)), listed, options) as job:
+        pictures, originals = job.split.pictures, job.networks.pixels.read(photos)
+        space, (backbone,), classes = space_of(job), job.backbones, job.task.classes
+        exits = [*space.main_lane(backbone), *space.other_lanes(backbone)]
+        job.features.extract(exits, [*pictures, *originals])
+        job = replace(job, profile=time_exits(job.networks, exits, len(classes), job.device))
         source = dict(zip((each.absolute() for each in copies.paths), copies.groups, strict=True))
         for number in track(range(draws), "Draws", draws):
             order = np.random.default_rng([seed, number]).permutation(len(originals))
             drawn = {str(originals[row].path) for row in order[: path.photos]}
-            rows = [i for i, each in enumerate(job.pictures) if source[each.path] in drawn]
-            part = replace(job, pictures=[job.pictures[i] for i in rows], labels=job.labels[rows])
-            choice, test = choose(part), [originals[row] for row in order[path.photos :]]
-            labels = class_numbers([picture.label for picture in test], job.classes)
-            leaves, ours = plan_outcomes(part, choice, test)
-            theirs = reference_answers(part, choice, test)
+            rows = np.flatnonzero([source[each.path] in drawn for each in pictures])
+            plan = make_plan(with_groups(replace(job, split=job.split.take(rows))))
+            test = [originals[row] for row in order[path.photos :]]
+            labels = class_numbers([picture.label for picture in test], classes)
+            (leaves, ours), theirs = plan_outcomes(plan, test), reference_answers(plan, test)
             overall = np.mean(theirs == labels) - np.mean(ours == labels)
             macro = macro_accuracy(labels, theirs) - macro_accuracy(labels, ours)
-            early = float(np.mean(leaves < len(choice.exits) - 1))
-            yield Result(max(overall, macro), early, not choice.evidence.last_is_reference)
+            early = float(np.mean(leaves < len(plan.exits) - 1))
+            yield Result(max(overall, macro), early, not plan.choice.evidence.last_is_reference)
 
 
 def _write_copies(photos: Dataset, path: PhotoPath, folder: Path) -> Dataset:

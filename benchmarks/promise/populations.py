@@ -7,7 +7,7 @@ true loss, with no test noise.
     scores           exits × images × classes   int16, out of fold; multiply by `step`
     backbone, size   exits                      they name its lane, with `precision` if it is there
     depth            exits                      the order within a lane
-    reach, toll      exits                      milliseconds, as in `Candidate`
+    reach, toll      exits                      milliseconds: `Candidate`'s reach and overhead
 """
 
 from collections.abc import Sequence

@@ -19,20 +19,21 @@ def write_scores(path: Path, specs: Sequence[str], data: str, options: Options) 
     files = []
     for spec in specs:
         with open_job(spec, data, options) as job:
-            panel = Panel(job, range(len(job.pictures)), [])
+            panel = Panel(job, job.split)
             scored = screen(job, panel)
             costs = exit_costs(job, list(scored))
-        files.append([picture.path for picture in job.pictures])
+        files.append([picture.path for picture in job.split.pictures])
         if files[-1] != files[0]:
             raise ValueError(f"At the size of {spec}, other images are copies of each other.")
         exits += [
             {
                 "scores": each.scores,
                 "backbone": Path(spec).name.removesuffix(".onnx"),
-                "size": min(exit.size),
-                "precision": exit.precision,
+                "size": min(exit.lane.size),
+                "precision": exit.lane.precision,
                 "depth": exit.cut.position,
-                **costs[exit]._asdict(),
+                "reach": costs[exit].reach,
+                "toll": costs[exit].overhead,
             }
             for exit, each in scored.items()
         ]
@@ -40,4 +41,4 @@ def write_scores(path: Path, specs: Sequence[str], data: str, options: Options) 
     step = np.abs(arrays["scores"]).max() / np.iinfo(np.int16).max
     arrays["scores"] = np.round(arrays["scores"] / step).astype(np.int16)
     with writing(path) as scratch, scratch.open("wb") as file:
-        np.savez_compressed(file, labels=job.labels, step=step, **arrays)
+        np.savez_compressed(file, labels=job.split.labels, step=step, **arrays)

@@ -93,12 +93,7 @@ class Trainer:
         return float(minimize_scalar(loss, bounds=(-2, 4), options={"xatol": 0.02}).fun)
 
     def folds(self, count: int) -> Integers:
-        """A fold for each labelled image: groups stay whole, and are dealt out class by class."""
-        labels, groups = self.labels[self._labelled], self.groups[self._labelled]
-        _, first, group_of = np.unique(groups, return_index=True, return_inverse=True)
-        shuffled = np.random.default_rng(self.seed).permutation(len(first))
-        dealing_order = np.lexsort([shuffled, labels[first]])
-        return np.asarray(np.argsort(dealing_order)[group_of] % count)
+        return deal_folds(self.labels, self.groups, count, self.seed)
 
     @property
     def _labelled(self) -> slice:
@@ -147,6 +142,16 @@ class Trainer:
                     features[left_out]
                 )
         return scores
+
+
+def deal_folds(labels: Integers, groups: Integers, count: int, seed: int) -> Integers:
+    """A fold for each labelled image: groups stay whole, and are dealt out class by class."""
+    _, first, group_of = np.unique(
+        groups[labels != UNKNOWN], return_index=True, return_inverse=True
+    )
+    shuffled = np.random.default_rng(seed).permutation(len(first))
+    dealing_order = np.lexsort([shuffled, labels[first]])
+    return np.asarray(np.argsort(dealing_order)[group_of] % count)
 
 
 def _widen(scores: Floats, present: Integers, class_count: int) -> Floats:

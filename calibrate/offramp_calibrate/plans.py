@@ -15,11 +15,11 @@ class Candidate:
     lane: Hashable  # a backbone at one size in one precision
     depth: float  # the exits of a lane continue each other, from shallow to deep
     reach: float  # the backbone's time from the image to the cut
-    toll: float  # the time of the head and the hand-over
+    overhead: float  # the time of the head and the hand-over
 
     @property
     def time_alone(self) -> float:
-        return self.reach + self.toll
+        return self.reach + self.overhead
 
 
 Exits = tuple[Candidate, ...]
@@ -67,4 +67,4 @@ def in_chain(scores: Sequence[Floats], blends: Sequence[float]) -> list[Floats]:
 def stage_costs(exits: Sequence[Candidate]) -> list[float]:
     """A stage that continues a lane pays only for what it adds."""
     done = [0, *(a.reach * (a.lane == b.lane) for a, b in pairwise(exits))]
-    return [max(0, exit.reach - x) + exit.toll for exit, x in zip(exits, done, strict=True)]
+    return [max(0, exit.reach - x) + exit.overhead for exit, x in zip(exits, done, strict=True)]

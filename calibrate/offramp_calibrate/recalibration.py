@@ -61,7 +61,7 @@ def calibrate(
             record = _with_pictures(record, opened, pictures, alpha)
         if rule_named(stages[0].rule).promises:
             _check_reach(record.evidence, stages, alpha)
-        elif "=" in stages[0].rule or stages[0].rule == "fixed":
+        elif rule_named(stages[0].rule).is_fixed:
             log.warning("The threshold is fixed, so it stays. Export with another --threshold.")
         elif unlabelled is not None:
             log.warning(

@@ -22,6 +22,7 @@ class Rule(NamedTuple):
     promises: bool = False  # whether alpha bounds the loss against the reference
     forgives: bool = True  # whether a label can show that a changed answer did no harm
     is_common: bool = False  # whether all exits share one threshold, which the user may then give
+    is_fixed: bool = False  # whether its thresholds owe nothing to the images
     head: str | None = None  # what the rule was published with, in place of the method's
     pooling: str | None = None
 
@@ -112,7 +113,7 @@ RULES = {
     "benjamini-hochberg": Rule("top", _by_eq4(lambda m: m)),
     "bonferroni": Rule("top", _by_eq4(lambda m: 1)),
     "flat": Rule("top", _by_errors(_share_of_all)),
-    "fixed": Rule("top", _fixed(_PAPERS_FIXED_THRESHOLD), is_common=True),
+    "fixed": Rule("top", _fixed(_PAPERS_FIXED_THRESHOLD), is_common=True, is_fixed=True),
     "branchynet": Rule("entropy", _common, is_common=True, head="logistic"),
     "cascaded": Rule("posterior", _by_errors(_share_of_passing), head="logistic"),
     "cdl": Rule("posterior", _common, is_common=True, head="logistic", pooling="none"),
@@ -124,4 +125,4 @@ def rule_named(name: str) -> Rule:
     key, _, given = name.partition("=")
     rule = RULES[key]
     sign = -1 if rule.confidence == "entropy" else 1
-    return rule._replace(find=_fixed(sign * float(given))) if given else rule
+    return rule._replace(find=_fixed(sign * float(given)), is_fixed=True) if given else rule

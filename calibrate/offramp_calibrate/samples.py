@@ -3,7 +3,7 @@
 import hashlib
 import logging
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -73,8 +73,9 @@ def read_pictures(
     unlabelled: str | os.PathLike[str] | None,
     recipe: Recipe,
     device: Device,
+    keep: Callable[[bytes, NDArray[np.uint8]], object] = lambda digest, pixels: None,
 ) -> list[Picture]:
-    """Each readable picture once, the labelled ones first."""
+    """Each readable picture once, the labelled ones first. `keep` gets its hash and pixels."""
     rows: list[tuple[Path, str | None, str | None]] = []
     if labelled:
         rows += zip(labelled.paths, labelled.labels, labelled.groups, strict=True)
@@ -93,6 +94,7 @@ def read_pictures(
             unreadable += 1
             continue
         digest = hash_of(pixels)
+        keep(digest, pixels)
         first = pictures.get(digest, Picture(path, digest, outline_of(pixels), label))
         if label not in (None, first.label):
             raise DataError(

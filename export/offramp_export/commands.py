@@ -8,8 +8,8 @@ import click
 
 from offramp.options import Command, device_options
 from offramp.terminal import print_model, print_table
-from offramp_export.backbones.backbone import load_backbone
 from offramp_export.backbones.cuts import LAST
+from offramp_export.backbones.sources import load_backbone
 from offramp_export.options import CHOICES, Options, parse_size
 from offramp_export.pipeline import export
 from offramp_export.write.kit import write_kit

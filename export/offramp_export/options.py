@@ -4,15 +4,17 @@ import math
 import os
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple, get_args
+from typing import NamedTuple, get_args
 
 from offramp.errors import UsageError
 from offramp.images.reading import Fit
 from offramp_calibrate.classifiers import HEADS, LS_SVM
-from offramp_calibrate.rules import RULES, rule_named
+from offramp_calibrate.rules import RULES
 from offramp_calibrate.scaling import SCALINGS
 from offramp_calibrate.settings import check_alpha
 from offramp_export.backbones.preprocessing import PRESETS
+from offramp_export.backbones.tuning import Schedule
+from offramp_export.plan.request import Request
 
 
 class Method(NamedTuple):
@@ -20,12 +22,11 @@ class Method(NamedTuple):
     rule: str
     precision: str
     pooling: str
-    scaling: str = SCALINGS[0]
 
 
 METHODS = {
     "auto": Method(LS_SVM, "harms", "auto", "grid"),
-    "paper": Method("linear-svm", "benjamini-hochberg", "fp32", "average"),
+    "paper": Method("linear-svm", "benjamini-hochberg", "fp32", "global-average"),
 }
 
 DEFAULT_REJECT_SHARE = 0.05
@@ -134,29 +135,28 @@ class Options:
         ]
 
     @property
-    def parts(self) -> Method:
+    def request(self) -> Request:
         """The method, with the parts that were given, or that the rule brings, in their place."""
-        rule = RULES[self.rule or METHODS[self.method].rule]
-        given: dict[str, Any] = {
-            "head": self.head or rule.head,
-            "rule": self.rule if self.threshold is None else f"{self.rule}={self.threshold}",
-            "precision": self.precision,
-            "pooling": rule.pooling,
-            "scaling": self.scaling,
-        }
-        return METHODS[self.method]._replace(
-            **{key: value for key, value in given.items() if value}
+        method = METHODS[self.method]
+        rule = RULES[name := self.rule or method.rule]
+        usual_share = DEFAULT_REJECT_SHARE if self.reject and rule.promises else None
+        return Request(
+            method=self.method,
+            head=self.head or rule.head or method.head,
+            rule_name=name if self.threshold is None else f"{name}={self.threshold}",
+            precision=self.precision or method.precision,
+            pooling=rule.pooling or method.pooling,
+            scaling=self.scaling or SCALINGS[0],
+            alpha=self.alpha,
+            seed=self.seed,
+            min_size=self.min_size,
+            rejects=self.reject or self.reject_share is not None,
+            reject_share=self.reject_share or usual_share,
         )
 
     @property
-    def rejects(self) -> bool:
-        return self.reject or self.reject_share is not None
-
-    @property
-    def refused_share(self) -> float | None:
-        """None if nothing is rejected, or if the rule has a threshold for the last exit."""
-        by_default = self.reject and rule_named(self.parts.rule).promises
-        return self.reject_share or (DEFAULT_REJECT_SHARE if by_default else None)
+    def schedule(self) -> Schedule:
+        return Schedule(self.frozen_epochs, self.epochs, self.learning_rate, self.seed)
 
 
 def parse_size(size: int | str | tuple[int, int] | None) -> tuple[int, int] | None:

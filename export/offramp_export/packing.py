@@ -9,6 +9,7 @@ from typing import Any
 import click
 import numpy as np
 import onnx
+import onnx_ir as ir
 from google.protobuf.message import DecodeError
 
 from offramp.cascade import stages_to_run
@@ -22,7 +23,8 @@ from offramp.format.metadata import known_image
 from offramp.model import Model, load
 from offramp.options import device_options, model_argument
 from offramp.predictions import softmax
-from offramp_export.graph.building import tensor_type, untyped
+from offramp_export.graph.building import Builder
+from offramp_export.graph.walking import serialised
 from offramp_export.write.packed_graph import PRODUCER, THRESHOLDS, packed_graph
 
 logger = logging.getLogger(__name__)
@@ -52,11 +54,11 @@ def pack(
     if (chain.folder / WEIGHTS).stat().st_size > onnx.checker.MAXIMUM_PROTOBUF:
         raise ModelError(f"{model} is over the 2 GB that one ONNX file holds. Deploy the folder.")
     paths = (stage_path(chain.folder, stage.stage) for stage in chain.stages)
-    packed = packed_graph([onnx.load(path) for path in paths], chain.stages)
+    packed = packed_graph([ir.load(path) for path in paths], chain.stages)
 
     target.parent.mkdir(parents=True, exist_ok=True)
     with writing(target) as draft:
-        draft.write_bytes(packed.SerializeToString())
+        draft.write_bytes(serialised(packed))
         _check_against_chain(draft, chain)
         _check_target(target)  # again, as some time has passed
     return target
@@ -81,13 +83,11 @@ def _check_against_chain(path: Path, chain: Model) -> None:
     """Steer the known image to every exit in turn, by feeding the file its thresholds."""
     image = known_image(chain.recipe.size)
     expected = [output.scores for output in chain.every_stage([image])]
-    probe = onnx.load(path, format="protobuf")
-    probe.graph.input.append(tensor_type(THRESHOLDS, np.float32, [len(expected)]))
-    probe.graph.output.append(untyped(SCORES))
+    packed = ir.load(path, "protobuf")
+    graph, names = Builder(packed), [*(str(each.name) for each in packed.graph.outputs), SCORES]
+    probe = graph.model([*graph.source_inputs, graph[THRESHOLDS]], [graph[x] for x in names])
     try:
-        session = open_session(
-            probe.SerializeToString(), choose_device("cpu", chain.device.threads)
-        )
+        session = open_session(serialised(probe), choose_device("cpu", chain.device.threads))
     except Exception as error:  # ONNX Runtime's errors share no narrower base
         raise ModelError(f"ONNX Runtime cannot open {chain.folder} as one file: {error}") from error
 

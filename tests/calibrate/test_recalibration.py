@@ -58,10 +58,10 @@ def test_too_few_new_images_are_kept_until_there_are_enough(model_copy, tmp_path
     messages, first = add(5, each=15)
     assert re.search(r"cannot be shown for images like the new ones.* about \d+ more", messages)
     messages, both = add(6, each=100)
-    assert "not yet shown" not in messages
+    assert "cannot be shown" not in messages
     assert both > first + 150
     messages, third = add(7, each=15)
-    assert "not yet shown" in messages
+    assert "cannot be shown" in messages
     assert third <= 45
 
 
@@ -70,7 +70,7 @@ def test_new_images_that_are_given_again_stay_among_the_newest(model_copy, tmp_p
     for seed, each in ((5, 110), (6, 10)):
         first = calibrate(model_copy, data=tiny.write_pictures(tmp_path / "new", each, seed))[0]
         counts.append(Record.load(model_copy, first).evidence.newest.sum())
-        assert "not yet shown" not in (first.advice or "")
+        assert "cannot be shown" not in (first.advice or "")
     assert counts[0] < counts[1] <= counts[0] + 30
 
 

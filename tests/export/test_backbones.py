@@ -6,14 +6,20 @@ from onnx import TensorProto, helper
 import blocks
 import graph_checks as checks
 import tiny
-from blocks import Net
+from blocks import Net, from_onnx
 from offramp.errors import BackboneError, DataError, UsageError
-from offramp_export.backbones.backbone import from_onnx, load_backbone
 from offramp_export.backbones.classifier import class_names, classifier_cut
-from offramp_export.graph.building import rename, untyped
+from offramp_export.backbones.sources import load_backbone
 from offramp_export.lanes.slicing import Slice
 
 BLOCK_ENDS = ["stem", "block1", "down", "block2", "block3"]
+
+
+def rename(graph, names):
+    for value in (*graph.input, *graph.output, *graph.initializer):
+        value.name = names.get(value.name, value.name)
+    for tensors in (each for node in graph.node for each in (node.input, node.output)):
+        tensors[:] = [names.get(name, name) for name in tensors]
 
 
 def block_ends(backbone):
@@ -138,7 +144,7 @@ def test_opsets_are_raised_to_18(opset):
             for each in net.weights
         )
     backbone = from_onnx(model, "tiny")
-    assert backbone.model.opset_import[0].version == max(opset, 18)
+    assert backbone.model.opset_imports[""] == max(opset, 18)
     assert_is_the_tiny_resnet(backbone)
 
 
@@ -225,7 +231,7 @@ def test_a_graph_that_mixes_its_images_runs_one_at_a_time():
     backbone = mixing_its_batch(1)
     assert not backbone.batchable
     fp32 = checks.network(backbone)
-    assert Slice(fp32, backbone.size, None, backbone.cuts[-1]).batch == 1
+    assert Slice(fp32, backbone.size).inputs[0].shape[0] == 1
     checks.assert_chain_equals_whole(fp32)
 
 
@@ -268,12 +274,12 @@ def softmax(logits):
 )
 def test_a_kept_head_gives_the_classifiers_probabilities(classes, endings, gives):
     backbone = classifier(classes, *endings)
-    cut, images = classifier_cut(backbone), checks.pixels(backbone)
-    assert (cut.gives, cut.shape) == (gives, (classes,))
+    (cut, found), images = classifier_cut(backbone), checks.pixels(backbone)
+    assert (found, cut.shape) == (gives, (classes,))
     fp32 = checks.network(backbone)
     (activation, _) = checks.run(checks.stages(fp32, [backbone.cut("down")])[0], images)
-    graph = Slice(fp32, backbone.size, backbone.cut("down"), cut)
-    model = graph.model([graph.input], [untyped(graph.features(cut, "grid"))])
+    graph = Slice(fp32, backbone.size, backbone.cut("down"))
+    model = graph.giving([graph.features(cut, gives)])
     (logits,) = checks.run(classifier(classes).model, checks.normalised(backbone, images))
     if classes == 1:
         logits = np.hstack([np.zeros_like(logits), logits])
@@ -286,7 +292,7 @@ def test_a_network_without_class_scores_has_no_head_to_keep():
 
 
 def test_class_names(tmp_path):
-    cut, path = classifier_cut(classifier(3)), tmp_path / "classes.txt"
+    cut, path = classifier_cut(classifier(3))[0], tmp_path / "classes.txt"
     assert class_names(cut, None) == ("0", "1", "2")
     path.write_bytes("\ufeffcrane\r\n cafe\u0301 \r\ncrane\r\n\r\n".encode())
     assert class_names(cut, path) == ("crane (0)", "café", "crane (2)")

@@ -3,11 +3,14 @@ import pytest
 import blocks
 import graph_checks as checks
 import tiny
-from blocks import Net
+from blocks import Net, from_onnx
 from offramp.errors import BackboneError, UsageError
-from offramp_export.backbones.backbone import from_onnx
 from offramp_export.backbones.cuts import evenly_spaced
-from offramp_export.lanes.exits import parse_exits
+from offramp_export.lanes import naming
+
+
+def parse_exits(backbone, names):
+    return naming.parse_exits(backbone, names, "grid")
 
 
 @pytest.fixture(scope="module")
@@ -79,7 +82,7 @@ def test_a_graph_without_a_feature_map_is_refused():
 
 
 def test_a_quantised_backbone_is_refused(resnet):
-    model = checks.network(resnet, "int8").model
+    model = checks.proto(checks.network(resnet, "int8").model)
     with pytest.raises(BackboneError, match="already quantised"):
         from_onnx(model, "tiny", resnet.size)
 
@@ -96,7 +99,7 @@ def test_a_very_deep_graph_needs_no_recursion():
 
 def test_exits_are_read_in_order_with_their_sizes():
     exits = parse_exits(blocks.resnet(("n", 3, 32, 48)), "stem@16, down@16,last")
-    assert [(exit.cut.name, exit.size) for exit in exits] == [
+    assert [(exit.cut.name, exit.lane.size) for exit in exits] == [
         ("stem", (16, 24)),
         ("down", (16, 24)),
         ("block3", (32, 48)),

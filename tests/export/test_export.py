@@ -19,11 +19,10 @@ from offramp_calibrate.classifiers import HEADS
 from offramp_calibrate.heads import Trainer
 from offramp_calibrate.record import Record
 from offramp_export import export
-from offramp_export.graph.building import untyped
 from offramp_export.lanes.cache import Cache, FeatureTable, open_cache
-from offramp_export.lanes.features import Extractor
-from offramp_export.plan.panel import screening_rows
-from offramp_export.write import folder as assembly
+from offramp_export.lanes.passes import run_pass
+from offramp_export.plan.split import Split
+from offramp_export.write import stages
 from offramp_export.write.heads import head_graph
 
 
@@ -49,9 +48,13 @@ def run(backbone_file, tmp_path):
 @pytest.fixture
 def passes(monkeypatch, tmp_path):
     """How many images each pass through the backbone took, with a cache that starts empty."""
-    counts, original = [], Extractor._run
+    counts = []
     monkeypatch.setenv("OFFRAMP_CACHE", str(tmp_path / "cache"))
-    monkeypatch.setattr(Extractor, "_run", lambda *a: counts.append(len(a[2])) or original(*a))
+    for module in ("features", "networks"):
+        monkeypatch.setattr(
+            f"offramp_export.lanes.{module}.run_pass",
+            lambda *given: counts.append(len(given[1])) or run_pass(*given),
+        )
     return counts
 
 
@@ -108,7 +111,8 @@ def test_large_sets_are_screened_on_a_sample_and_settled_on_all(run, train, monk
 
 def test_screening_keeps_small_classes_whole():
     labels = np.repeat([0, 1, 2, -1], [1000, 20, 500, 700])
-    assert np.bincount(labels[screening_rows(labels, 220, 0)] + 1).tolist() == [220, 100, 20, 100]
+    sample = Split.unrelated(labels, labels).sample(220, 0)
+    assert np.bincount(sample.labels + 1).tolist() == [220, 100, 20, 100]
 
 
 @pytest.mark.parametrize("head", HEADS)
@@ -128,7 +132,7 @@ def test_paper_method_is_fig_1(run, backbone_file, train, held_out_paths):
     """Fig. 1 again, with nothing of ours but the split and the feature scaling."""
     model = run(train, method="paper", exits="stem,down,last", alpha=0.1)
     network = onnx.load(backbone_file)
-    network.graph.output.extend(map(untyped, ["stem", "down"]))
+    network.graph.output.extend(onnx.ValueInfoProto(name=name) for name in ("stem", "down"))
     session = onnxruntime.InferenceSession(network.SerializeToString())
 
     def pooled(paths):
@@ -185,25 +189,25 @@ def test_no_pass_is_repeated_and_changes_are_noticed(run, few, passes, tmp_path)
     options = {"exits": "stem@48,last", "precision": "int8"}
     aside = (data / "vertical").rename(tmp_path / "vertical")
     run(data, **options)
-    assert sorted(passes) == [32, *[34] * 4]  # INT8's ranges; the reference, turned, and two sizes
+    assert sorted(passes) == [32, *[34] * 5]  # ranges; upright, turned, the reference, two sizes
 
     passes.clear()
     run(data, head="linear-svm", **options)
     assert passes == []
     aside.rename(data / "vertical")
     run(data, **options)
-    assert passes == [17] * 4
+    assert passes == [17] * 5
 
     passes.clear()
     changed = next(data.glob("vertical/*"))
     Image.open(changed).rotate(180).save(changed)
     run(data, **options)
-    assert passes == [1] * 4
+    assert passes == [1] * 5
 
     passes.clear()
     other = tiny.Net(seed=1)
     run(data, other.save(tiny.resnet(other), tmp_path / "tiny.onnx"), **options)
-    assert sorted(passes) == [32, *[51] * 4]
+    assert sorted(passes) == [32, *[51] * 5]
 
 
 def test_an_interrupted_export_resumes(run, few, passes, monkeypatch):
@@ -218,7 +222,7 @@ def test_an_interrupted_export_resumes(run, few, passes, monkeypatch):
         patch.setattr(FeatureTable, "add", add)
         run(few, exits="last")
     run(few, exits="last")
-    assert passes == [30, 10, 30]  # the last is for turned copies
+    assert passes == [30, 10, 30, 30]  # then come turned copies, and the exit
 
 
 def test_the_cache_is_trimmed_oldest_first_once_nobody_uses_it(tmp_path, monkeypatch):
@@ -368,7 +372,7 @@ def test_a_wrong_graph_is_not_published_and_a_shorter_plan_leaves_no_stage(
 
     first = run(few, exits="stem,last").stages
     with monkeypatch.context() as patch, pytest.raises(ModelError, match="does not reproduce"):
-        patch.setattr(assembly, "head_graph", negated)
+        patch.setattr(stages, "head_graph", negated)
         run(few, exits="last")
     assert offramp.load(tmp_path / "out").stages == first
     run(few, exits="last")

@@ -8,7 +8,7 @@ from offramp.images.reading import read_image
 from offramp_export import export
 from offramp_export.backbones.keras_source import training
 from offramp_export.options import Options
-from offramp_export.pipeline import choose, open_job
+from offramp_export.pipeline import make_plan, open_job
 
 # isort: split
 # The package above chooses Keras's backend and quietens TensorFlow.
@@ -55,8 +55,8 @@ def test_thresholds_come_from_images_that_it_never_saw(network, tmp_path, method
     (tmp_path / "list.csv").write_text("\n".join(["path,label,group", *rows]))
     options = Options(**OPTIONS, method=method, exits="two,three", epochs=1)
     with open_job(network, tmp_path / "list.csv", options) as job:
-        choice = choose(job)
-    tuned = {row for row, picture in enumerate(job.pictures) if picture.hash in job.tuned_on}
+        choice = make_plan(job).choice
+    tuned = set(np.flatnonzero(job.split.tuned_on))
     assert len(tuned) == len(choice.evidence.labels) == 18
     assert {row // 2 for row in tuned}.isdisjoint(choice.rows // 2)
 
@@ -76,7 +76,7 @@ def test_an_interrupted_run_resumes_and_ends_as_an_unbroken_one(
         monkeypatch.setattr(training.Tuner, "_epoch", epoch)
         monkeypatch.setenv("OFFRAMP_CACHE", str(tmp_path / cache))
         with open_job(network, held_out, Options(**OPTIONS, exits="three", epochs=3)) as job:
-            return job.extractor.backbone.digest
+            return job.backbones[0].digest
 
     with pytest.raises(KeyboardInterrupt):
         run("broken", stop_at=3)

@@ -1,28 +1,27 @@
 import numpy as np
 import onnx
+import onnx_ir as ir
 import onnxruntime
 import pytest
 from scipy.special import softmax
 from scipy.stats import entropy
 
 import offramp
-import tiny
 from offramp_calibrate.classifiers import HEADS
 from offramp_calibrate.evidence import CONFIDENCES, Outcomes
 from offramp_calibrate.heads import Trainer
 from offramp_calibrate.rules import RULES
 from offramp_calibrate.scaling import SCALINGS
 from offramp_export import export
-from offramp_export.graph.building import Builder, tensor_type, untyped
+from offramp_export.graph.building import Builder, input_value
 from offramp_export.packing import pack
 from offramp_export.write.confidences import CONFIDENCE_GRAPHS
 from offramp_export.write.heads import head_graph
 
 
 def run(add, rows):
-    graph = Builder(tiny.Net().model("input"))
-    output = untyped(add(graph, "x"))
-    model = graph.model([tensor_type("x", np.float32, ["n", rows.shape[1]])], [output])
+    graph, x = Builder(), input_value("x", np.float32, ["n", rows.shape[1]])
+    model = ir.to_proto(graph.model([x], [add(graph, x)]))
     (got,) = onnxruntime.InferenceSession(model.SerializeToString()).run(None, {"x": rows})
     return got, {node.domain for node in model.graph.node}
 

@@ -9,7 +9,7 @@ from offramp.errors import BackboneError, DataError
 from offramp.images.reading import read_image
 from offramp_export import export
 from offramp_export.options import Options
-from offramp_export.pipeline import choose, open_job
+from offramp_export.pipeline import make_plan, open_job
 
 
 def outputs(model, paths):
@@ -85,7 +85,7 @@ def test_past_the_screening_sample_every_image_tests_the_plan(train, tmp_path, m
     net, output = classifier(train, "Softmax")
     options = Options(keep_head=True, unlabelled=train, alpha=0.2, preprocess="inception")
     with open_job(net.save(output, tmp_path / "mine.onnx"), None, options) as job:
-        choice = choose(job)
+        choice = make_plan(job).choice
     assert choice.rows.tolist() == list(range(300))
-    assert choice.exits[-1] == choice.reference == job.classifier
-    np.testing.assert_array_equal(choice.evidence.reference, job.labels)
+    assert choice.exits[-1] == choice.reference == job.task.given[0]
+    np.testing.assert_array_equal(choice.evidence.reference, job.split.labels)

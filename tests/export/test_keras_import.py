@@ -1,7 +1,9 @@
 import json
 import subprocess
 import sys
+import tempfile
 from collections import Counter
+from pathlib import Path
 
 import numpy as np
 import onnx
@@ -9,7 +11,7 @@ import onnxruntime as ort
 import pytest
 
 from offramp.errors import BackboneError
-from offramp_export.backbones.keras_source import convert, converting, loading
+from offramp_export.backbones.keras_source import converting, loading
 
 # isort: split
 # The package above chooses Keras's backend and quietens TensorFlow.
@@ -19,6 +21,13 @@ from keras import layers
 
 IMAGENET = {"mean": [123.675, 116.28, 103.53], "std": [58.395, 57.12, 57.375], "bgr": False}
 CAFFE = {"mean": [103.939, 116.779, 123.68], "std": [1, 1, 1], "bgr": True}
+
+
+def convert(*arguments, **options):
+    """As a saved conversion holds it."""
+    with tempfile.TemporaryDirectory() as folder:
+        converting.convert(*arguments, **options).save(Path(folder, "converted.onnx"))
+        return onnx.load(Path(folder, "converted.onnx"))
 
 
 @pytest.fixture(autouse=True)

@@ -4,6 +4,7 @@ import sys
 
 import numpy as np
 import onnx
+import onnx_ir as ir
 import onnxruntime
 import PIL
 import pytest
@@ -19,7 +20,7 @@ from offramp.format.stage_files import read_stage, write_stage
 from offramp.images.reading import read_image
 from offramp_calibrate.forecast import Forecast
 from offramp_export import export, packing
-from offramp_export.graph.building import Builder, tensor_type, untyped
+from offramp_export.graph.building import Builder, input_value
 from offramp_export.packing import pack
 from offramp_export.write.resizing import fit_image
 
@@ -194,12 +195,9 @@ def test_onnx_runtime_finds_every_weight_beside_its_convolution(packed, tmp_path
 
 
 def fitted(image, size, fit):
-    source = onnx.helper.make_model(
-        onnx.GraphProto(), ir_version=8, opset_imports=[onnx.helper.make_opsetid("", 18)]
-    )
-    graph = Builder(source)
-    pixels = fit_image(graph, "image", Recipe(*size, mean=(0,), std=(1,), fit=fit))
-    model = graph.model([tensor_type("image", np.uint8, [1, "h", "w", 3])], [untyped(pixels)])
+    graph, given = Builder(), input_value("image", np.uint8, [1, "h", "w", 3])
+    pixels = fit_image(graph, given, Recipe(*size, mean=(0,), std=(1,), fit=fit))
+    model = ir.to_proto(graph.model([given], [pixels]))
     session = onnxruntime.InferenceSession(model.SerializeToString())
     return session.run(None, {"image": image[np.newaxis]})[0][0]
 
@@ -291,8 +289,7 @@ def test_a_file_that_is_wrong_at_a_deep_exit_is_not_published(
     model_folder, packed, tmp_path, monkeypatch
 ):
     def with_last_scores_negated(graphs, stages):
-        (node,) = (node for node in graphs[-1].graph.node if node.output == ["scores"])
-        node.op_type = "Neg"
+        graphs[-1].graph.outputs[0].producer().op_type = "Neg"
         return packed_graph(graphs, stages)
 
     packed_graph = packing.packed_graph

@@ -10,7 +10,7 @@ import tiny
 from offramp.images.reading import read_image
 from offramp_export.backbones import keras_source  # noqa: F401 (it chooses Keras's backend)
 from offramp_export.options import Options
-from offramp_export.pipeline import choose, open_job
+from offramp_export.pipeline import make_plan, open_job
 from offramp_export.write.folder import write_model
 
 # isort: split
@@ -50,8 +50,8 @@ def test_the_stages_reproduce_keras(application, exits, tmp_path):
     options = Options(method="paper", exits=[*exits, "last"], preprocess="none", device="cpu")
     (tmp_path / "model").mkdir()
     with open_job(tmp_path / "network.keras", data, options) as job:
-        write_model(tmp_path / "model", job, choose(job))  # it checks the heads on these features
-        assert_close(job.extractor.read(job.named[-1], job.pictures), last.mean(axis=(1, 2)))
+        write_model(tmp_path / "model", make_plan(job))  # it checks the heads on these features
+        assert_close(job.features.of(job.named[-1], job.split.pictures), last.mean(axis=(1, 2)))
     model = offramp.load(tmp_path / "model", "cpu")
     assert [stage.exit for stage in model.stages[:-1]] == [f"{name}@96" for name in exits]
     for output, expected in zip(model.every_stage(list(pixels)), maps, strict=False):

@@ -5,22 +5,23 @@ import sys
 
 import numpy as np
 import onnx
+import onnx_ir as ir
 import pytest
-from onnx import TensorProto, numpy_helper
+from onnx import TensorProto
 
 import blocks
 import graph_checks as checks
 import tiny
-from blocks import Net
-from offramp_export.backbones.backbone import from_onnx
+from blocks import Net, from_onnx
 from offramp_export.backbones.preprocessing import make_recipe
-from offramp_export.precision.converting import Network, to_fp16, to_int8
+from offramp_export.precision.converting import to_fp16, to_int8
 from offramp_export.precision.convolutions import (
     norms_as_convolutions,
     read_convolutions,
     with_convolutions,
 )
 from offramp_export.precision.equalising import equalise
+from offramp_export.precision.network import Network
 from offramp_export.precision.rounding import LEVELS, round_weights
 
 
@@ -46,7 +47,7 @@ def block_ends(backbone):
 
 
 def constants(model):
-    return {weight.name: numpy_helper.to_array(weight) for weight in model.graph.initializer}
+    return {name: x.const_value.numpy() for name, x in model.graph.initializers.items()}
 
 
 def integer_weights(model):
@@ -148,7 +149,7 @@ def test_equalising_evens_out_the_channels_and_changes_no_output(groups, picture
     x = net.op("Conv", "input", net.constant(loudness * net.random.normal(size=(1, 3, 3, 3))))
     x = net.op("MaxPool", net.op("Relu", x), kernel_shape=[2, 2], name="uneven")
     x = net.op("Relu", net.conv(x, 8, 8, groups=groups))
-    model = net.model(net.squeeze_excite(net.residual(x, 8, "block"), 8, "end"))
+    model = ir.from_proto(net.model(net.squeeze_excite(net.residual(x, 8, "block"), 8, "end")))
     batch = np.concatenate(pictures)
     (before, peaks), (after, evened) = (
         checks.run(each, batch, ["end", "uneven"]) for each in (model, equalise(model, pictures))
@@ -180,7 +181,8 @@ def test_careful_rounding_beats_the_nearest_level_on_new_images(resnet, pictures
 def test_the_quantiser_keeps_the_rounded_weights(resnet, pictures):
     rounded = read_convolutions(round_weights(equalise(resnet.model, pictures), pictures))
     model = to_int8(resnet, pictures)
-    values, makers = constants(model), {node.output[0]: node for node in model.graph.node}
+    values, model = constants(model), checks.proto(model)
+    makers = {node.output[0]: node for node in model.graph.node}
     stored = [makers[node.input[1]].input for node in model.graph.node if node.op_type == "Conv"]
     for conv, (levels, step, _) in zip(rounded, stored, strict=True):
         weight = values[levels] * values[step].reshape(-1, 1, 1, 1)
@@ -242,11 +244,11 @@ def test_an_input_that_is_cast_to_float32(dtype, precision):
     }[precision]()
     network = Network(backbone, make_recipe(backbone, "none"), precision, converted, "")
     got = checks.chained(checks.stages(network, cuts), images)[-1]
-    assert checks.error(got, checks.run(model, inputs)[0].mean(axis=(2, 3))) < 0.05
+    assert checks.error(got, checks.run(model, inputs.astype(dtype))[0].mean(axis=(2, 3))) < 0.05
 
 
 def test_a_float16_backbone_serves_every_precision(resnet):
-    half = from_onnx(checks.network(resnet, "fp16").model, "half", resnet.size)
+    half = from_onnx(checks.proto(checks.network(resnet, "fp16").model), "half", resnet.size)
     assert [cut.name for cut in block_ends(half)] == [cut.name for cut in block_ends(resnet)]
     images = checks.pixels(half)
     (expected,) = checks.averages(resnet, resnet.cuts[-1:], images)

@@ -7,13 +7,11 @@ from onnx import TensorProto
 import blocks
 import graph_checks as checks
 import tiny
-from blocks import Net
+from blocks import Net, from_onnx
 from offramp.errors import UsageError
-from offramp_export.backbones.backbone import from_onnx
 from offramp_export.backbones.preprocessing import make_recipe
-from offramp_export.graph.building import untyped
 from offramp_export.lanes.slicing import Slice
-from offramp_export.precision.converting import Network
+from offramp_export.precision.network import Network
 
 
 @pytest.fixture(scope="module")
@@ -23,8 +21,8 @@ def wide():
 
 def first_layer_sees(backbone, images, size=None, **recipe):
     network = Network(backbone, make_recipe(backbone, **recipe), "fp32", backbone.model, "")
-    graph = Slice(network, size or backbone.size, None, backbone.cuts[0])
-    (values,) = checks.run(graph.model([graph.input], [untyped("input")]), images)
+    graph = Slice(network, size or backbone.size)
+    (values,) = checks.run(graph.giving([graph["input"]]), images)
     return values if backbone.image.channels_last else values.transpose(0, 2, 3, 1)
 
 

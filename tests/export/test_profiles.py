@@ -10,8 +10,8 @@ import tiny
 from offramp.devices.profiles import read_profile, write_profile
 from offramp.errors import DataError, UsageError
 from offramp_export import export
-from offramp_export.backbones.backbone import load_backbone
-from offramp_export.lanes.exits import parse_exits
+from offramp_export.backbones.sources import load_backbone
+from offramp_export.lanes.naming import parse_exits
 from offramp_export.options import Options
 from offramp_export.pipeline import open_job
 from offramp_export.plan.costs import cost_of
@@ -83,9 +83,9 @@ def test_an_exit_that_was_not_timed_lies_between_those_that_were(
 ):
     path = imagined(profile, tmp_path / "p.json", lambda lane: lane.size[0] ** 2)
     with open_job(backbone_file, train, Options(preprocess="unit", profile=path)) as job:
-        for exit in parse_exits(job.extractor.backbone, "stem@16,block2@48,last"):
-            reach, _ = cost_of(job.profile, job.extractor, exit, 3)
-            assert reach == pytest.approx(exit.size[0] ** 2 * exit.cut.work, rel=0.01)
+        for exit in parse_exits(job.backbones[0], "stem@16,block2@48,last", "grid"):
+            reach, _ = cost_of(job.profile, exit, 3)
+            assert reach == pytest.approx(exit.lane.size[0] ** 2 * exit.cut.work, rel=0.01)
 
 
 def test_other_weights_share_a_profile_but_another_network_does_not(profile, train, tmp_path):

@@ -7,9 +7,8 @@ from pathlib import Path
 import pytest
 
 import graph_checks as checks
-from offramp_export.backbones.backbone import load_backbone
 from offramp_export.backbones.classifier import classifier_cut
-from offramp_export.graph.building import untyped
+from offramp_export.backbones.sources import load_backbone
 from offramp_export.lanes.slicing import Slice
 
 pytestmark = pytest.mark.slow
@@ -95,9 +94,8 @@ def test_a_cnn_is_cut_after_every_block(tmp_path, build, dynamo, free):
             if name != "conv0":  # its batch norm is folded in
                 assert_is_an_exit(x.mean((2, 3)), exits)
 
-    head = classifier_cut(backbone)
-    graph = Slice(fp32, backbone.size, None, head)
-    whole = graph.model([graph.input], [untyped(graph.features(head, "average"))])
+    graph = Slice(fp32, backbone.size)
+    whole = graph.giving([graph.features(*classifier_cut(backbone))])
     assert checks.error(checks.run(whole, images)[0], logits) < 1e-3
 
     ends = [cut for cut in backbone.cuts if cut.ends_block]

@@ -9,10 +9,9 @@ from onnx import TensorProto, helper
 
 import blocks
 import graph_checks as checks
-from blocks import Net
-from offramp_export.backbones.backbone import from_onnx
-from offramp_export.graph.building import untyped
-from offramp_export.lanes.slicing import Slice, feature_count
+from blocks import Net, from_onnx
+from offramp_export.lanes.exits import Exit
+from offramp_export.lanes.slicing import Slice
 
 
 @settings(max_examples=25, derandomize=True, deadline=None, database=None)
@@ -38,7 +37,7 @@ def test_any_chain_of_stages_equals_the_whole(kinds, size, batch, channels_last,
     assert checks.error(checks.chained(stages, images)[-1], whole.mean(axis=(2, 3))) < 1e-4
     checks.assert_chain_equals_whole(checks.network(backbone), cuts)
     layers = Counter(node.output[0] for stage in stages for node in stage.graph.node)
-    convolutions = [node.output[0] for node in backbone.model.graph.node if node.op_type == "Conv"]
+    convolutions = [node.outputs[0].name for node in backbone.model.graph if node.op_type == "Conv"]
     assert sum(checks.operators(stage)["Conv"] for stage in stages) == len(convolutions)
     assert all(layers[name] for name in convolutions)
 
@@ -95,12 +94,12 @@ def test_a_cut_may_follow_an_operator_that_onnx_cannot_infer():
 
 def features(backbone, cut, pooling):
     """As the graph pools them, and the unpooled map with its channels last."""
-    graph = Slice(checks.network(backbone), backbone.size, None, cut)
-    model = graph.model([graph.input], [untyped(graph.features(cut, pooling))])
+    graph = Slice(checks.network(backbone), backbone.size)
+    model = graph.giving([graph.features(cut, pooling)])
     images = checks.pixels(backbone)
     (values,) = checks.run(backbone.model, checks.normalised(backbone, images), [cut.tensor])
     (pooled,) = checks.run(model, images)
-    assert pooled.shape == (3, feature_count(backbone, cut, backbone.size, pooling))
+    assert pooled.shape == (3, Exit(graph.lane, cut, pooling).width)
     return pooled, np.moveaxis(values, cut.channel_axis, -1)
 
 
@@ -115,7 +114,7 @@ def test_maps_are_pooled_whole_and_by_quarters(size, name, axis):
     x = net.op("Transpose", net.conv("input", 3, 16, name="first"), perm=blocks.TO_LAST)
     backbone = net.backbone(net.norm(x, 16, "normed"))
     assert backbone.cut(name).channel_axis == axis
-    average, values = features(backbone, backbone.cut(name), "average")
+    average, values = features(backbone, backbone.cut(name), "global-average")
     assert checks.error(average, values.mean(axis=(1, 2))) < 1e-5
 
     rows, columns = ([slice((side + 1) // 2), slice(side // 2, None)] for side in size)

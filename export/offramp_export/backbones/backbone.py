@@ -2,32 +2,24 @@
 
 import difflib
 import hashlib
-import json
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
-import onnx
+import onnx_ir as ir
 from numpy.typing import NDArray
 
 from offramp.devices import executors
 from offramp.errors import BackboneError, UsageError
-from offramp.extras import needs_extra
 from offramp_export.backbones.batching import with_any_batch
 from offramp_export.backbones.cuts import LAST, Cut, find_cuts
-from offramp_export.backbones.onnx_source import (
-    ImageInput,
-    find_image_input,
-    read_onnx,
-    standardise,
-)
-from offramp_export.graph.building import SHAPE_READERS, nodes_behind, rename
+from offramp_export.backbones.imported import Imported, Normalisation
+from offramp_export.backbones.standardising import standardise, widen_float16
+from offramp_export.graph.image_input import ImageInput, Size, find_image_input
 from offramp_export.graph.probes import Probe, Shape
-
-Size = tuple[int, int]
+from offramp_export.graph.walking import SHAPE_READERS, name_of, nodes_behind, values_by_name
 
 # A stage's inputs and outputs have names that a backbone's own tensors may have too.
 _RENAMED = {
@@ -51,17 +43,44 @@ class Geometry(NamedTuple):
     """Each Shape or Size node's output as (a, b), standing for a × batch size + b."""
 
 
-@dataclass
+@dataclass(eq=False)
 class Backbone:
     name: str
-    model: onnx.ModelProto
+    model: ir.Model
     image: ImageInput
     size: Size  # native
     cuts: list[Cut]
     batchable: bool
     layers: Mapping[str, str | None]  # every name in the original, in order, and its tensor
-    normalisation: Mapping[str, object] | None  # what a named backbone brings
+    normalisation: Normalisation | None  # what a named backbone brings
     _geometries: dict[Size, Geometry | None] = field(default_factory=dict)
+
+    @classmethod
+    def of(cls, imported: Imported, name: str, input_size: Size | None = None) -> "Backbone":
+        """The graph is used up: it is changed in place, to spare a copy of its weights."""
+        model = imported.model
+        layers = imported.layers or {
+            alias: node.outputs[0].name
+            for node in model.graph
+            for alias in filter(None, (node.outputs[0].name, node.name))
+        }
+        layers = {
+            layer: tensor and _RENAMED.get(tensor, tensor) for layer, tensor in layers.items()
+        }
+        for tensor, value in ir.convenience.create_value_mapping(model.graph).items():
+            value.name = _RENAMED.get(tensor, tensor)
+        widen_float16(model)
+        image = find_image_input(model.graph)
+        size = input_size or image.size or imported.input_size
+        if size is None:
+            raise UsageError(f"{name} does not fix its input size. Give --input-size, as in 224.")
+        model = standardise(model, image)
+        freed = with_any_batch(model, image, size)
+        model, batchable = freed or model, freed is not None
+        first_names = {tensor: layer for layer, tensor in reversed(layers.items())}
+        cuts = find_cuts(model, image, size, 2 if batchable else 1)
+        cuts = [replace(cut, name=first_names.get(cut.tensor, cut.tensor)) for cut in cuts]
+        return cls(name, model, image, size, cuts, batchable, layers, imported.normalisation)
 
     @cached_property
     def digest(self) -> str:
@@ -70,23 +89,25 @@ class Backbone:
             "".join(self._digests[c.tensor] for c in self.cuts).encode()
         ).hexdigest()
 
-    @property
-    def classifier_digest(self) -> str:
-        return self._digests[self.model.graph.output[0].name]
+    def digest_at(self, cut: Cut) -> str:
+        return self._digests[cut.tensor]
 
     @cached_property
     def _digests(self) -> dict[str, str]:
         """Of each tensor's computation, whatever names a converter happened on."""
-        numbers = {self.image.name: "image"}
-        for weight in self.model.graph.initializer:
-            values = onnx.numpy_helper.to_array(weight)
-            numbers[weight.name] = f"{values.shape}{hashlib.sha256(values.tobytes()).hexdigest()}"
-        for node in self.model.graph.node:
-            attributes = sorted(attribute.SerializeToString() for attribute in node.attribute)
-            recipe = (node.op_type, [numbers.get(name) for name in node.input], attributes)
+        numbers: dict[ir.Value | None, str] = {self.model.graph.inputs[0]: "image"}
+        for weight in self.model.graph.initializers.values():
+            assert weight.const_value is not None
+            content = hashlib.sha256(weight.const_value.tobytes()).hexdigest()
+            numbers[weight] = f"{weight.const_value.shape}{content}"
+        for node in self.model.graph:
+            attributes = sorted(
+                ir.to_proto(x).SerializeToString() for x in node.attributes.values()
+            )
+            recipe = (node.op_type, [numbers.get(value) for value in node.inputs], attributes)
             number = hashlib.sha256(repr(recipe).encode()).hexdigest()
-            numbers.update({name: f"{number}:{i}" for i, name in enumerate(node.output)})
-        return numbers
+            numbers.update({value: f"{number}:{i}" for i, value in enumerate(node.outputs)})
+        return {value.name: number for value, number in numbers.items() if value and value.name}
 
     def cut(self, name: str) -> Cut:
         if name == LAST:
@@ -133,13 +154,8 @@ class Backbone:
 
     @cached_property
     def _probe(self) -> Probe:
-        trunk = nodes_behind(self.model.graph.node, [self.cuts[-1].tensor])
-        inside = {self.image.name, *(name for node in trunk for name in node.output)}
-        readings = [
-            node.output[0]
-            for node in self.model.graph.node
-            if node.op_type in SHAPE_READERS and node.input[0] in inside
-        ]
+        trunk = nodes_behind([values_by_name(self.model.graph)[self.cuts[-1].tensor]])
+        readings = [name_of(node.outputs[0]) for node in trunk if node.op_type in SHAPE_READERS]
         return Probe(self.model, self.image, [cut.tensor for cut in self.cuts], readings)
 
     def _cuts_around(self, layer: str) -> list[str]:
@@ -148,58 +164,3 @@ class Backbone:
         before = [ends[tensor] for tensor in tensors[:position] if tensor in ends]
         after = [ends[tensor] for tensor in tensors[position:] if tensor in ends]
         return [*before[-1:], *after[:1]] or [LAST]
-
-
-def is_named(spec: str) -> bool:
-    """As opposed to a path."""
-    return spec.startswith("keras:") or "://" in spec
-
-
-def load_backbone(spec: str | Path, input_size: Size | None = None) -> Backbone:
-    """Load a Keras application or preset, a Keras file, a SavedModel or an ONNX file."""
-    spec, named = str(spec), is_named(str(spec))
-    if not named and not Path(spec).exists():
-        raise BackboneError(
-            f"There is no file {spec}. A backbone is an .onnx, .keras or .h5 file, a SavedModel "
-            "folder, keras:APPLICATION or hf://OWNER/PRESET."
-        )
-    suffix = "" if named else Path(spec).suffix.lower()
-    if suffix in (".ckpt", ".pt", ".pt2", ".pth", ".safetensors"):
-        raise BackboneError(
-            f"{spec} looks like a PyTorch file. Write an .onnx file with torch.onnx.export, "
-            "as docs/backbones.md shows."
-        )
-    if suffix == ".onnx":
-        model = read_onnx(Path(spec))
-    else:
-        with needs_extra("tensorflow"):
-            from offramp_export.backbones.keras_source import convert
-        model = convert(spec, input_size)
-    return from_onnx(model, spec if named else Path(spec).name, input_size)
-
-
-def from_onnx(model: onnx.ModelProto, name: str, input_size: Size | None = None) -> Backbone:
-    """`model` is used up: it is changed in place, to spare a copy of its weights."""
-    notes = {
-        entry.key.removeprefix("offramp."): json.loads(entry.value)
-        for entry in model.metadata_props
-        if entry.key.startswith("offramp.")
-    }
-    layers = notes.get("layers") or {
-        alias: node.output[0]
-        for node in model.graph.node
-        for alias in filter(None, (node.output[0], node.name))
-    }
-    layers = {layer: _RENAMED.get(tensor, tensor) for layer, tensor in layers.items()}
-    rename(model.graph, _RENAMED)
-    image = find_image_input(model)
-    size = input_size or image.size or tuple(notes.get("input_size", ()))
-    if len(size) != 2:
-        raise UsageError("The backbone does not fix its input size. Give --input-size, as in 224.")
-    model = standardise(model, image)
-    freed = with_any_batch(model, image, size)
-    model, batchable = freed or model, freed is not None
-    first_names = {tensor: layer for layer, tensor in reversed(layers.items())}
-    cuts = find_cuts(model, image, size, 2 if batchable else 1)
-    cuts = [replace(cut, name=first_names.get(cut.tensor, cut.tensor)) for cut in cuts]
-    return Backbone(name, model, image, size, cuts, batchable, layers, notes.get("normalisation"))

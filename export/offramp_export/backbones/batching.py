@@ -1,21 +1,19 @@
 """Free a graph from the batch size that it was traced with."""
 
 import numpy as np
-import onnx
+import onnx_ir as ir
 from numpy.typing import NDArray
-from onnx import helper, numpy_helper
 
 from offramp.errors import BackboneError
-from offramp_export.backbones.onnx_source import ImageInput
 from offramp_export.graph.building import Builder
+from offramp_export.graph.image_input import ImageInput, Size
 from offramp_export.graph.probes import Probe
+from offramp_export.graph.walking import array, name_of
 
 
-def with_any_batch(
-    model: onnx.ModelProto, image: ImageInput, size: tuple[int, int]
-) -> onnx.ModelProto | None:
+def with_any_batch(model: ir.Model, image: ImageInput, size: Size) -> ir.Model | None:
     """A form in which an image's output does not depend on its batch, if there is one."""
-    output, traced = model.graph.output[0].name, image.batch or 1
+    output, traced = name_of(model.graph.outputs[0]), image.batch or 1
     probe = Probe(model, image, values=[output])
     expected = probe.run(traced, size)[1][output].astype(np.float32).ravel()
 
@@ -31,7 +29,7 @@ def with_any_batch(
 
     if takes_any_batch(probe):
         return model
-    freed = _without_batch_constants(model, image.name, traced)
+    freed = _without_batch_constants(model, traced)
     if takes_any_batch(Probe(freed, image, values=[output])):
         return freed
     if traced > 1:
@@ -41,35 +39,33 @@ def with_any_batch(
     return None
 
 
-def _without_batch_constants(model: onnx.ModelProto, image: str, traced: int) -> onnx.ModelProto:
+def _without_batch_constants(model: ir.Model, traced: int) -> ir.Model:
     """A guess, which the caller checks: Reshapes lead with the batch, and class tokens repeat."""
-    builder = Builder(model, prefix="any_batch")
-    weights = {weight.name: weight for weight in model.graph.initializer}
-    batch = builder.op("Shape", image, end=1)
+    graph = Builder(model)
+    nodes, batch = list(graph.graph), graph.op("Shape", *graph.source_inputs, end=1)
 
-    def free_shape(lead: int, *rest: int) -> str:
+    def free_shape(lead: int, *rest: int) -> ir.Value:
         if -1 not in rest:
-            return builder.integers(-1, *rest)  # also where the lead is batch × heads
-        first = batch if lead == traced else builder.integers(lead)
-        return builder.op("Concat", first, builder.integers(*rest), axis=0)
+            return graph.integers(-1, *rest)  # also where the lead is batch × heads
+        first = batch if lead == traced else graph.integers(lead)
+        return graph.op("Concat", first, graph.integers(*rest), axis=0)
 
-    def repeated(name: str) -> str:
-        token = numpy_helper.to_array(weights[name])
-        if token.ndim < 3 or len(token) != traced:
-            return name
-        shape = builder.op("Concat", batch, builder.integers(*token.shape[1:]), axis=0)
-        return builder.op("Expand", builder.constant(token[:1], token.dtype), shape)
+    def repeated(value: ir.Value | None) -> ir.Value | None:
+        token = array(value)
+        if token is None or token.ndim < 3 or len(token) != traced:
+            return value
+        shape = graph.op("Concat", batch, graph.integers(*token.shape[1:]), axis=0)
+        return graph.op("Expand", graph.constant(token[:1], token.dtype), shape)
 
-    for node in model.graph.node:
-        inputs = list(node.input)
-        if node.op_type in ("Gather", "Reshape") and inputs[1] in weights:
-            if shape := _target_shape(node.op_type, numpy_helper.to_array(weights[inputs[1]])):
-                node = helper.make_node("Reshape", [inputs[0], free_shape(*shape)], node.output)
+    for node in nodes:
+        if node.op_type in ("Gather", "Reshape") and (operand := array(node.inputs[1])) is not None:
+            if shape := _target_shape(node.op_type, operand):
+                reshaped = graph.op("Reshape", node.inputs[0], free_shape(*shape))
+                graph.replace(name_of(node.outputs[0]), reshaped)
         elif node.op_type == "Concat":
-            inputs = [repeated(name) if name in weights else name for name in inputs]
-            node = helper.make_node("Concat", inputs, node.output, axis=node.attribute[0].i)
-        builder.nodes.append(node)
-    return builder.model(model.graph.input, model.graph.output)
+            for index, value in enumerate(node.inputs):
+                node.replace_input_with(index, repeated(value))
+    return graph.model(graph.source_inputs, [graph[name_of(model.graph.outputs[0])]])
 
 
 def _target_shape(op_type: str, operand: NDArray[np.int64]) -> list[int]:

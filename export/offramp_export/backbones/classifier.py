@@ -4,6 +4,7 @@ import math
 import os
 import unicodedata
 from collections import Counter
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -12,12 +13,14 @@ from offramp.errors import BackboneError, DataError
 from offramp_export.backbones.backbone import Backbone
 from offramp_export.backbones.cuts import Cut
 from offramp_export.graph.probes import Probe
+from offramp_export.graph.walking import name_of, producer
+
+_RESHAPING = ("Cast", "Flatten", "Identity", "Reshape", "Squeeze")
 
 
-def classifier_cut(backbone: Backbone) -> Cut:
-    """The network's output, and whether it holds logits or probabilities."""
-    output = backbone.model.graph.output[0].name
-    nodes = {node.output[0]: node for node in backbone.model.graph.node}
+def classifier_cut(backbone: Backbone) -> tuple[Cut, str]:
+    """The network's output, and whether it holds "logits" or "probabilities"."""
+    output = name_of(backbone.model.graph.outputs[0])
     values = Probe(backbone.model, backbone.image, values=[output]).run(1, backbone.size)[1][output]
     is_vector = values.size == max(values.shape, default=1) and values.dtype.kind == "f"
     if not is_vector or output == backbone.cuts[-1].tensor:
@@ -25,24 +28,22 @@ def classifier_cut(backbone: Backbone) -> Cut:
             f"--keep-head needs a network that ends in class scores, but {backbone.name} gives "
             f"{values.dtype} of shape {values.shape}. Leave the option out to train a new head."
         )
-    last = nodes[output]
-    while last.op_type in ("Cast", "Flatten", "Identity", "Reshape", "Squeeze"):
-        last = nodes[last.input[0]]
+    last = backbone.model.graph.outputs[0]
+    while (node := last.producer()) and node.op_type in _RESHAPING and node.inputs[0]:
+        last = node.inputs[0]
     sums_to_one = (
         values.size > 1 and np.min(values) >= 0 and math.isclose(values.sum(), 1, abs_tol=1e-3)
     )
-    is_probability = sums_to_one or (values.size == 1 and last.op_type == "Sigmoid")
-    kind = "probabilities" if is_probability else "logits"
-    return Cut(
-        "classifier",
-        output,
-        len(backbone.cuts),
-        (values.size,),
-        1,
-        work=1,
-        ends_block=True,
-        gives=kind,
+    is_probability = sums_to_one or (values.size == 1 and producer(last, "Sigmoid"))
+    cut = replace(
+        backbone.cuts[-1],
+        name="classifier",
+        tensor=output,
+        position=len(backbone.cuts),
+        shape=(values.size,),
+        channel_axis=1,
     )
+    return cut, "probabilities" if is_probability else "logits"
 
 
 def class_names(classifier: Cut, path: str | os.PathLike[str] | None) -> tuple[str, ...]:

@@ -4,12 +4,12 @@ import math
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 
-import onnx
+import onnx_ir as ir
 
 from offramp.errors import BackboneError
-from offramp_export.backbones.onnx_source import ImageInput
-from offramp_export.graph.building import SHAPE_READERS, inputs_of
+from offramp_export.graph.image_input import ImageInput, Size
 from offramp_export.graph.probes import Probe, Shape
+from offramp_export.graph.walking import SHAPE_READERS, inputs_of, name_of
 
 LAST = "last"
 
@@ -26,25 +26,29 @@ class Cut:
     position: int  # among the backbone's cuts
     shape: Shape  # of one image at the native size, without the batch axis
     channel_axis: int  # counting the batch axis
-    work: float  # the share of the backbone's multiplications that lie before it
+    multiplications: int  # before it, for one image
+    work: float  # those as a share of the backbone's
     ends_block: bool  # the cuts that the planner tries: no free step follows that it could include
-    gives: str = "features"  # or, for a classifier's own output, "logits" or "probabilities"
+
+    @property
+    def to_channels_last(self) -> list[int]:
+        """The order of its tensor's axes that puts the channels last."""
+        others = [axis for axis in range(len(self.shape) + 1) if axis != self.channel_axis]
+        return [*others, self.channel_axis]
 
 
-def find_cuts(
-    model: onnx.ModelProto, image: ImageInput, size: tuple[int, int], batch: int
-) -> list[Cut]:
+def find_cuts(model: ir.Model, image: ImageInput, size: Size, batch: int) -> list[Cut]:
     """Every feature map that all paths from the image pass through, up to the classifier."""
-    nodes = list(_data_nodes(model.graph, image.name))
-    measured = {name for node in nodes for name in (node.output[0], *_factors(node))}
+    nodes = list(_data_nodes(model.graph))
+    measured = {name for node in nodes for name in (name_of(node.outputs[0]), *_factors(node))}
     shapes, _ = Probe(model, image, shapes=sorted(measured)).run(batch, size)
     axes = _channel_axes(nodes, image)
-    bottlenecks = set(_bottlenecks(nodes, image.name))
+    bottlenecks = set(_bottlenecks(nodes, model.graph.inputs[0]))
 
     cuts: list[Cut] = []
     work = 0
     for node in nodes:
-        tensor = node.output[0]
+        tensor = name_of(node.outputs[0])
         work += _multiplications(node, shapes)
         if tensor not in bottlenecks or not work:
             continue
@@ -54,7 +58,7 @@ def find_cuts(
             break  # the classifier's pooling or flattening
         is_map = len(shape) == 4 or (len(shape) == 3 and node.op_type in _TOKEN_MAKERS)
         if is_map and shape[0] == batch and axis and node.op_type not in _REARRANGING:
-            cuts.append(Cut(tensor, tensor, len(cuts), shape[1:], axis, work, ends_block=True))
+            cuts.append(Cut(tensor, tensor, len(cuts), shape[1:], axis, work // batch, work, True))
     if not cuts:
         raise BackboneError(
             "The backbone has no feature map at which it splits in two. "
@@ -74,48 +78,51 @@ def evenly_spaced(cuts: Sequence[Cut], shares: Sequence[float]) -> list[Cut]:
     return [cut for cut in ends if cut in nearest]
 
 
-def _data_nodes(graph: onnx.GraphProto, image: str) -> Iterator[onnx.NodeProto]:
+def _data_nodes(graph: ir.Graph) -> Iterator[ir.Node]:
     """The nodes that compute on pixels, as opposed to weights or shapes."""
-    data = {image}
-    for node in graph.node:
+    data = set(graph.inputs)
+    for node in graph:
         if node.op_type not in SHAPE_READERS and not data.isdisjoint(inputs_of(node)):
-            data.update(node.output)
+            data.update(node.outputs)
             yield node
 
 
-def _bottlenecks(nodes: Sequence[onnx.NodeProto], image: str) -> Iterator[str]:
+def _bottlenecks(nodes: Sequence[ir.Node], image: ir.Value) -> Iterator[str]:
     """Tensors that are at some moment the only one still to be read."""
-    last_read = {name: index for index, node in enumerate(nodes) for name in inputs_of(node)}
-    last_read[nodes[-1].output[0]] = len(nodes)
+    last_read = {value: index for index, node in enumerate(nodes) for value in inputs_of(node)}
+    last_read[nodes[-1].outputs[0]] = len(nodes)
     alive = {image}
     for index, node in enumerate(nodes):
-        alive = {name for name in (*alive, *node.output) if last_read.get(name, 0) > index}
-        if alive == {node.output[0]}:
-            yield node.output[0]
+        alive = {value for value in (*alive, *node.outputs) if last_read.get(value, 0) > index}
+        if alive == {node.outputs[0]}:
+            yield name_of(node.outputs[0])
 
 
-def _channel_axes(nodes: Sequence[onnx.NodeProto], image: ImageInput) -> dict[str, int]:
+def _channel_axes(nodes: Sequence[ir.Node], image: ImageInput) -> dict[str | None, int]:
     """Follow the channels through the operators; sizes cannot tell, as in a 16 × 16 × 16 map."""
-    axes = {image.name: 3 if image.channels_last else 1}
+    axes: dict[str | None, int] = {image.name: 3 if image.channels_last else 1}
     for node in nodes:
-        axis = next(axes[name] for name in inputs_of(node) if name in axes)
+        axis = next(axes[value.name] for value in inputs_of(node) if value.name in axes)
         if node.op_type in _CHANNELS_FIRST:
             axis = 1
         elif node.op_type in ("LayerNormalization", "MatMul"):
             axis = 3
-        elif node.op_type == "Transpose" and node.attribute and len(node.attribute[0].ints) == 4:
-            axis = list(node.attribute[0].ints).index(axis)
-        axes.update(dict.fromkeys(node.output, axis))
+        elif (
+            node.op_type == "Transpose" and len(order := node.attributes.get_ints("perm", ())) == 4
+        ):
+            axis = list(order).index(axis)
+        axes.update({value.name: axis for value in node.outputs})
     return axes
 
 
-def _factors(node: onnx.NodeProto) -> Sequence[str]:
-    return node.input[:2] if node.op_type in ("Conv", "FusedConv", "Gemm", "MatMul") else ()
+def _factors(node: ir.Node) -> Sequence[str]:
+    multiplies = node.op_type in ("Conv", "FusedConv", "Gemm", "MatMul")
+    return [name_of(value) for value in node.inputs[:2]] if multiplies else ()
 
 
-def _multiplications(node: onnx.NodeProto, shapes: Mapping[str, Shape]) -> int:
+def _multiplications(node: ir.Node, shapes: Mapping[str, Shape]) -> int:
     if not _factors(node):
         return 0
     left, right = (shapes[name] for name in _factors(node))
     each = math.prod(right[1:]) if node.op_type.endswith("Conv") else left[-1]
-    return math.prod(shapes[node.output[0]]) * each
+    return math.prod(shapes[name_of(node.outputs[0])]) * each

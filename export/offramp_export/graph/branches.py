@@ -2,31 +2,33 @@
 
 from collections.abc import Callable, Sequence
 
+import onnx_ir as ir
 from numpy.typing import DTypeLike
-from onnx import GraphProto, helper
 
-from offramp_export.graph.building import Builder, tensor_type
+from offramp_export.graph.building import Builder, typed
 
-Branch = Callable[[], Sequence[str]]
-"""Adds nodes to the builder, and names those of their outputs that are its results."""
+Branch = Callable[[], Sequence[ir.Value]]
+"""Adds nodes to the builder, and returns those of their outputs that are its results."""
 
 ResultType = tuple[DTypeLike, int]
 """The type of a result's elements, and its rank."""
 
 
 def choose(
-    graph: Builder, condition: str, then: Branch, otherwise: Branch, types: Sequence[ResultType]
-) -> Sequence[str]:
-    """Add an If, and return the names of its outputs."""
+    graph: Builder, condition: ir.Value, then: Branch, otherwise: Branch,
+    types: Sequence[ResultType],
+) -> Sequence[ir.Value]:  # fmt: skip
+    """Add an If, and return its outputs."""
 
-    def body(branch: Branch) -> GraphProto:
-        start = len(graph.nodes)
+    def body(branch: Branch) -> ir.Graph:
+        start = len(graph.graph)
         results = [
-            tensor_type(name, dtype, [graph.fresh_name("side") for _ in range(rank)])
-            for name, (dtype, rank) in zip(branch(), types, strict=True)
+            typed(value, dtype, [graph.fresh_name("side") for _ in range(rank)])
+            for value, (dtype, rank) in zip(branch(), types, strict=True)
         ]
-        nodes, graph.nodes[start:] = graph.nodes[start:], []
-        return helper.make_graph(nodes, graph.fresh_name("branch"), [], results)
+        nodes = list(graph.graph)[start:]
+        graph.graph.remove(nodes)
+        return ir.Graph([], results, nodes=nodes, name=graph.fresh_name("branch"))
 
     return graph.ops(
         len(types), "If", condition, then_branch=body(then), else_branch=body(otherwise)

@@ -1,126 +1,102 @@
-"""Walking and assembling ONNX graphs."""
+"""A graph under construction."""
 
-from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
-import onnx
+import onnx_ir as ir
 from numpy.typing import ArrayLike, DTypeLike
-from onnx import helper, numpy_helper
+
+from offramp_export.graph.editing import constant, fresh_name, new_node, prune
+from offramp_export.graph.walking import name_of, values_by_name
 
 OPSET, IR_VERSION = 18, 8
 ML_DOMAIN, _ML_OPSET = "ai.onnx.ml", 3
-SHAPE_READERS = ("Shape", "Size")  # they depend on a tensor's form, not on its values
+
+Dimensions = Sequence[int | str]
 
 
-def inputs_of(node: onnx.NodeProto) -> Iterator[str]:
-    """Every tensor that the node reads, those that its subgraphs capture included."""
-    yield from filter(None, node.input)
-    for attribute in node.attribute:
-        if attribute.HasField("g"):
-            body = attribute.g
-            own = {value.name for value in (*body.input, *body.initializer)}
-            own.update(name for inner in body.node for name in inner.output)
-            read = [name for inner in body.node for name in inputs_of(inner)]
-            read += [value.name for value in body.output]
-            yield from (name for name in read if name not in own)
+def data_type(dtype: DTypeLike) -> ir.DataType:
+    return ir.DataType.from_numpy(np.dtype(dtype))
 
 
-def nodes_behind(
-    nodes: Sequence[onnx.NodeProto], outputs: Iterable[str], given: Collection[str] = ()
-) -> list[onnx.NodeProto]:
-    """The nodes, in order, that it takes to compute `outputs` when `given` are at hand."""
-    wanted, kept = set(outputs), []
-    for node in reversed(nodes):
-        if any(name in wanted and name not in given for name in node.output):
-            kept.append(node)
-            wanted.update(inputs_of(node))
-    return kept[::-1]
+def typed(value: ir.Value, dtype: DTypeLike, shape: Dimensions | None = None) -> ir.Value:
+    """ONNX Runtime works out the type of an output that has none. Other tools do not."""
+    value.type = ir.TensorType(data_type(dtype))
+    value.shape = None if shape is None else ir.Shape(shape)
+    return value
 
 
-def rename(graph: onnx.GraphProto, names: Mapping[str, str]) -> None:
-    for value in (*graph.input, *graph.output, *graph.value_info, *graph.initializer):
-        value.name = names.get(value.name, value.name)
-    for node in graph.node:
-        for tensors in (node.input, node.output):
-            tensors[:] = [names.get(name, name) for name in tensors]
-        for attribute in node.attribute:
-            if attribute.HasField("g"):
-                rename(attribute.g, names)
-
-
-def tensor_type(
-    name: str, dtype: DTypeLike, shape: Sequence[int | str] | None
-) -> onnx.ValueInfoProto:
-    return helper.make_tensor_value_info(
-        name, helper.np_dtype_to_tensor_dtype(np.dtype(dtype)), shape
-    )
-
-
-def untyped(name: str) -> onnx.ValueInfoProto:
-    """An output whose type ONNX Runtime is left to work out."""
-    return onnx.ValueInfoProto(name=name)
+def input_value(name: str, dtype: DTypeLike, shape: Dimensions) -> ir.Value:
+    return typed(ir.val(name), dtype, shape)
 
 
 class Builder:
-    """Collects new nodes, and nodes of `source`, into a model."""
+    """It starts empty, or as a copy of `source` that shares its weights."""
 
-    def __init__(self, source: onnx.ModelProto, prefix: str = "offramp") -> None:
-        """New names start with `prefix`, which those of `source` must not."""
-        self.source, self._prefix = source, prefix
-        self.nodes: list[onnx.NodeProto] = []
-        self._constants: list[onnx.TensorProto] = []
-        self._count = 0
+    def __init__(self, source: ir.Model | None = None) -> None:
+        empty = ir.Graph([], [], nodes=[], opset_imports={"": OPSET})
+        self.graph = source.graph.clone() if source else empty
+        self.ir_version = source.ir_version if source else IR_VERSION
+        self.source_inputs, self._values = list(self.graph.inputs), values_by_name(self.graph)
+        self.graph.outputs.clear()
 
-    def op(self, op_type: str, *inputs: str, name: str | None = None, **attributes: Any) -> str:
-        """Add a node, and return the name of its output."""
-        output = name or self.fresh_name(op_type)
-        self.nodes.append(helper.make_node(op_type, inputs, [output], **attributes))
+    def __getitem__(self, name: str) -> ir.Value:
+        """A value of the source, or what has replaced it."""
+        return self._values[name]
+
+    def op(
+        self, op_type: str, *inputs: ir.Value | None, name: str | None = None, **attributes: Any
+    ) -> ir.Value:
+        """Add a node, and return its output."""
+        (output,) = self.ops(1, op_type, *inputs, **attributes)
+        output.name = name or output.name
         return output
 
-    def ops(self, count: int, op_type: str, *inputs: str, **attributes: Any) -> list[str]:
+    def ops(
+        self, count: int, op_type: str, *inputs: ir.Value | None, domain: str = "",
+        **attributes: Any,
+    ) -> Sequence[ir.Value]:  # fmt: skip
         """Add a node that has several outputs."""
-        outputs = [self.fresh_name(op_type) for _ in range(count)]
-        self.nodes.append(helper.make_node(op_type, inputs, outputs, **attributes))
-        return outputs
+        node = new_node(self.graph, op_type, inputs, attributes, count, domain)
+        self.graph.append(node)
+        return node.outputs
 
-    def constant(self, value: ArrayLike, dtype: DTypeLike = np.float32) -> str:
-        name = self.fresh_name("constant")
-        self._constants.append(numpy_helper.from_array(np.asarray(value, dtype), name))
-        return name
+    def constant(self, value: ArrayLike, dtype: DTypeLike = np.float32) -> ir.Value:
+        return constant(self.graph, value, dtype)
 
-    def integers(self, *values: int) -> str:
+    def integers(self, *values: int) -> ir.Value:
         return self.constant(values, np.int64)
 
-    def cast(self, tensor: str, dtype: DTypeLike, name: str | None = None) -> str:
-        to = helper.np_dtype_to_tensor_dtype(np.dtype(dtype))
-        return self.op("Cast", tensor, name=name, to=to)
+    def cast(self, tensor: ir.Value, dtype: DTypeLike) -> ir.Value:
+        return self.op("Cast", tensor, to=int(data_type(dtype)))
 
     def fresh_name(self, hint: str) -> str:
-        self._count += 1
-        return f"{self._prefix}/{hint}_{self._count}"
+        return fresh_name(self.graph, hint)
 
-    def model(
-        self, inputs: Sequence[onnx.ValueInfoProto], outputs: Sequence[onnx.ValueInfoProto]
-    ) -> onnx.ModelProto:
-        """The model, with only the nodes and weights that its outputs need."""
-        nodes = nodes_behind(self.nodes, (value.name for value in outputs))
-        read = {name for node in nodes for name in inputs_of(node)}
-        weights = (*self.source.graph.initializer, *self._constants)
-        domains = {"", *(node.domain for node in nodes)}
-        opsets = {ML_DOMAIN: _ML_OPSET} | {x.domain: x.version for x in self.source.opset_import}
-        model = helper.make_model(
-            helper.make_graph(nodes, "offramp", inputs, outputs),
-            opset_imports=[helper.make_opsetid(*x) for x in opsets.items() if x[0] in domains],
-            ir_version=self.source.ir_version,
-            producer_name="offramp",
-        )
-        model.graph.initializer.extend(weight for weight in weights if weight.name in read)
-        return model
+    def replace(self, name: str, new: ir.Value) -> None:
+        """Let a new value stand for one of the source's, under its name."""
+        old = self._values[name]
+        old.replace_all_uses_with(new)
+        old.name, new.name, self._values[name] = self.fresh_name("replaced"), name, new
+
+    def model(self, inputs: Sequence[ir.Value], outputs: Sequence[ir.Value]) -> ir.Model:
+        """End the building. The model has only the nodes and weights that its outputs need."""
+        graph = self.graph
+        graph.inputs.clear()
+        graph.inputs.extend(inputs)
+        graph.outputs.extend(outputs)
+        prune(graph)
+        graph.sort()
+        domains = {"", *(node.domain for node in graph.all_nodes())}
+        opsets = {ML_DOMAIN: _ML_OPSET} | graph.opset_imports
+        graph.opset_imports.clear()
+        graph.opset_imports.update({x: version for x, version in opsets.items() if x in domains})
+        graph.name = "offramp"
+        return ir.Model(graph, ir_version=self.ir_version, producer_name="offramp")
 
 
-def with_outputs(model: onnx.ModelProto, outputs: Sequence[onnx.ValueInfoProto]) -> onnx.ModelProto:
-    """The part of a model that computes other outputs."""
-    builder = Builder(model)
-    builder.nodes.extend(model.graph.node)
-    return builder.model(model.graph.input, outputs)
+def with_outputs(model: ir.Model, names: Sequence[str] | None = None) -> ir.Model:
+    """A copy of the part of a model that computes some tensors, or else its own outputs."""
+    graph, names = Builder(model), names or [name_of(value) for value in model.graph.outputs]
+    return graph.model(graph.source_inputs, [graph[name] for name in names])

@@ -4,14 +4,15 @@ from collections.abc import Sequence
 from functools import cached_property
 
 import numpy as np
-import onnx
+import onnx_ir as ir
 from numpy.typing import NDArray
 
 from offramp.devices.choosing import choose_device
 from offramp.devices.sessions import Session, open_session
 from offramp.errors import BackboneError
-from offramp_export.backbones.onnx_source import ImageInput
-from offramp_export.graph.building import Builder, untyped
+from offramp_export.graph.building import Builder
+from offramp_export.graph.image_input import ImageInput, Size
+from offramp_export.graph.walking import serialised
 
 Shape = tuple[int, ...]
 
@@ -21,16 +22,14 @@ class Probe:
 
     def __init__(
         self,
-        model: onnx.ModelProto,
+        model: ir.Model,
         image: ImageInput,
         shapes: Sequence[str] = (),
         values: Sequence[str] = (),
     ) -> None:
-        builder = Builder(model)
-        builder.nodes.extend(model.graph.node)
-        outputs = [*(builder.op("Shape", name) for name in shapes), *values]
-        probe = builder.model(model.graph.input, [untyped(name) for name in outputs])
-        self._graph = probe.SerializeToString()
+        graph = Builder(model)
+        outputs = [*(graph.op("Shape", graph[x]) for x in shapes), *(graph[x] for x in values)]
+        self._graph = serialised(graph.model(graph.source_inputs, outputs))
         self._image, self._shapes, self._values = image, shapes, values
 
     @cached_property
@@ -39,7 +38,7 @@ class Probe:
         return open_session(self._graph, choose_device("cpu"))
 
     def run(
-        self, batch: int, size: tuple[int, int]
+        self, batch: int, size: Size
     ) -> tuple[dict[str, Shape], dict[str, NDArray[np.generic]]]:
         """Run on noise whose first images are the same whatever the batch size."""
         shape = [int(dim) for dim in self._image.shape(batch, *size)]

@@ -32,10 +32,10 @@ def digest_of(*parts: object) -> str:
 
 class Cache:
     def __init__(self, root: Path) -> None:
-        self._root = root
+        self.root = root
 
     def entry(self, *key: object) -> Path:
-        folder = self._root / f"{digest_of(*key)}{_ENTRY_SUFFIX}"
+        folder = self.root / f"{digest_of(*key)}{_ENTRY_SUFFIX}"
         folder.mkdir(exist_ok=True)
         os.utime(folder)
         return folder
@@ -43,7 +43,7 @@ class Cache:
     def trim(self, limit: float) -> None:
         """Delete the least recently used entries until the rest fit in `limit` bytes."""
         total = 0
-        for folder in sorted(self._root.glob(f"*{_ENTRY_SUFFIX}"), key=os.path.getmtime)[::-1]:
+        for folder in sorted(self.root.glob(f"*{_ENTRY_SUFFIX}"), key=os.path.getmtime)[::-1]:
             total += sum(file.stat().st_size for file in folder.iterdir())
             if total > limit:
                 shutil.rmtree(folder)

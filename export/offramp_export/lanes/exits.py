@@ -1,75 +1,90 @@
-"""An exit: a cut, at an input size, in a precision."""
+"""Lanes, and the exits in them."""
 
+import math
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
-from itertools import groupby
 
-from offramp.errors import UsageError
-from offramp_export.backbones.backbone import Backbone, Size
+from offramp_export.backbones.backbone import Backbone, Geometry
 from offramp_export.backbones.cuts import Cut
+from offramp_export.graph.image_input import Size
+from offramp_export.lanes.pooling import POOLINGS
+
+
+@dataclass(frozen=True)
+class Lane:
+    """One backbone at one size in one precision. Its stages continue each other."""
+
+    backbone: Backbone
+    size: Size
+    precision: str = "fp32"
+
+    @classmethod
+    def native(cls, backbone: Backbone, precision: str = "fp32") -> "Lane":
+        return cls(backbone, backbone.size, precision)
+
+    @property
+    def is_native(self) -> bool:
+        return self.size == self.backbone.size
+
+    @property
+    def multiplications(self) -> float:
+        """Roughly. It orders lanes by cost until they have been timed."""
+        share = math.prod(self.size) / math.prod(self.backbone.size)
+        return share * self.backbone.cuts[-1].multiplications
+
+    @property
+    def geometry(self) -> Geometry:
+        geometry = self.backbone.geometry(self.size)
+        assert geometry, "sizes are checked when exits are chosen"
+        return geometry
+
+    def dimensions(self, cut: Cut) -> list[int]:
+        """Of one image's tensor at a cut, channels last. A classifier's is the same at any size."""
+        shape = self.geometry.shapes.get(cut.tensor, cut.shape)
+        return [shape[axis - 1] for axis in cut.to_channels_last[1:]]
 
 
 @dataclass(frozen=True)
 class Exit:
+    lane: Lane
     cut: Cut
-    size: Size
-    precision: str = "fp32"
+    pooling: str  # a key of POOLINGS
 
     @property
-    def lane(self) -> tuple[Size, str]:
-        """Exits of one lane share a pass through the backbone."""
-        return self.size, self.precision
+    def backbone(self) -> Backbone:
+        return self.lane.backbone
 
     @property
     def name(self) -> str:
-        return f"{self.cut.name}@{min(self.size)}"
+        return f"{self.cut.name}@{min(self.lane.size)}"
+
+    @property
+    def width(self) -> int:
+        """The number of its features."""
+        return POOLINGS[self.pooling].width(self.lane.dimensions(self.cut))
+
+    def in_precision(self, precision: str) -> "Exit":
+        return replace(self, lane=replace(self.lane, precision=precision))
 
     def __str__(self) -> str:
-        return f"{self.name} ({self.precision})"
+        return f"{self.name} ({self.lane.precision})"
 
 
-def pooled_for(backbone: Backbone, exit: Exit) -> Exit:
-    """The exit itself or, for a classifier, whose scores say little of a stranger, its input."""
-    return exit if exit.cut.gives == "features" else replace(exit, cut=backbone.cuts[-1])
+def whole(lane: Lane, pooling: str) -> Exit:
+    """The exit at the end of a lane."""
+    return Exit(lane, lane.backbone.cuts[-1], pooling)
 
 
-def lanes_of(exits: Iterable[Exit]) -> list[list[Exit]]:
-    """The distinct exits, lane by lane, each lane from shallow to deep."""
-    ordered = sorted(set(exits), key=lambda exit: (exit.lane, exit.cut.position))
-    return [list(lane) for _, lane in groupby(ordered, key=lambda exit: exit.lane)]
+def by_lane(exits: Iterable[Exit]) -> dict[Lane, list[Exit]]:
+    """The distinct exits: cheap lanes first, each from shallow to deep."""
+    lanes: dict[Lane, list[Exit]] = {}
+    for exit in sorted(
+        dict.fromkeys(exits), key=lambda x: (x.lane.multiplications, x.cut.position)
+    ):
+        lanes.setdefault(exit.lane, []).append(exit)
+    return lanes
 
 
-def parse_exits(backbone: Backbone, names: str | Sequence[str]) -> list[Exit]:
-    """Read `LAYER` and `LAYER@SIDE` names, and keep their order."""
-    names = names.split(",") if isinstance(names, str) else names
-    exits = [_parse_exit(backbone, name.strip()) for name in names if name.strip()]
-    if not exits:
-        raise UsageError("--exits needs at least one exit.")
-    for index, exit in enumerate(exits):
-        same_size = [earlier for earlier in exits[:index] if earlier.size == exit.size]
-        if not same_size:
-            continue
-        if same_size[-1] is not exits[index - 1]:
-            raise UsageError(f"List {exit.name} right after the other exits of its size.")
-        if same_size[-1].cut.position >= exit.cut.position:
-            raise UsageError(
-                f"{exit.name} does not lie deeper than {same_size[-1].name}. "
-                "List the exits of one size from shallow to deep, each once."
-            )
-    return exits
-
-
-def _parse_exit(backbone: Backbone, name: str) -> Exit:
-    layer, at, side = name.rpartition("@")
-    if not at or name in backbone.layers:
-        return Exit(backbone.cut(name), backbone.size)
-    native = min(backbone.size)
-    if not side.isdecimal() or not 0 < int(side) <= native:
-        raise UsageError(f"In {name!r}, the size after @ must be a whole number up to {native}.")
-    exit = Exit(backbone.cut(layer), backbone.scaled(int(side)))
-    if backbone.geometry(exit.size) is None:
-        raise UsageError(
-            f"The backbone cannot run at {side} px, so {name!r} cannot be an exit. "
-            "Try a larger size, or leave the size out."
-        )
-    return exit
+def from_image(exits: Sequence[Exit]) -> list[bool]:
+    """For each stage of a plan, whether it starts again from the image."""
+    return [index == 0 or exits[index - 1].lane != exit.lane for index, exit in enumerate(exits)]

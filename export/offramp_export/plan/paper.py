@@ -1,57 +1,29 @@
 """--method paper: steps 2 to 12 of Fig. 1 in Savchenko (2020). The refit of step 13 is common."""
 
+from dataclasses import replace
+
 import numpy as np
 
-from offramp_calibrate.evidence import Evidence, Integers, Outcomes
-from offramp_calibrate.heads import SKLEARN_PENALTY, Trainer
-from offramp_calibrate.rules import rule_named
-from offramp_export.plan.candidates import in_precisions, spaced_exits
-from offramp_export.plan.jobs import Choice, Job
-from offramp_export.plan.panel import Panel
+from offramp_calibrate.evidence import Evidence, Outcomes
+from offramp_calibrate.heads import SKLEARN_PENALTY
+from offramp_export.plan.candidates import spaced_exits
+from offramp_export.plan.fitting import Choice
+from offramp_export.plan.job import Job
 
 
 def choose_as_paper(job: Job) -> Choice:
-    extractor, pictures, labels = job.extractor, job.pictures, job.labels
-    backbone, parts = extractor.backbone, job.options.parts
-    exits = in_precisions(
-        job.named or spaced_exits(backbone), [parts.precision.replace("auto", "fp32")]
-    )
-    extractor.extract(exits, pictures)
+    request, split = job.request, job.split
+    named = job.named or spaced_exits(job.backbones[-1], request.pooling)
+    exits = [exit.in_precision(request.precision.replace("auto", "fp32")) for exit in named]
+    job.features.extract(exits, split.pictures)
 
-    # The paper takes every image to be independent. A promise cannot.
-    rule, rows = rule_named(parts.rule), np.arange(len(labels))
-    groups: Integers = rows
-    altered = False
-    if rule.promises:
-        panel = Panel(job, range(len(labels)), [])
-        groups, altered = panel.trainer.groups, panel.are_altered
-    trainer = Trainer(
-        labels,
-        groups,
-        len(job.classes),
-        balanced=False,
-        seed=job.options.seed,
-        scaling=parts.scaling,
-    )
-    validates = trainer.folds(2) == 1  # stratified, with delta = 0.5
-    if job.tuned_on:  # which is such a half too
-        tuned = [picture.hash in job.tuned_on for picture in pictures]
-        validates = ~np.isin(groups, groups[tuned])
-    outcomes = []
+    trainer = replace(job.trainer(split), balanced=False, scaling=request.scaling)
+    validates, outcomes = ~split.first_half(request.seed), []  # delta = 0.5
     for exit in exits:
-        features = extractor.read(exit, pictures)
-        head = trainer.fit(features, parts.head, SKLEARN_PENALTY, ~validates)
-        outcomes.append(Outcomes.of(head.scores(features[validates]), rule.confidence))
-    tested = (labels[validates], groups[validates])
-    evidence = Evidence(*tested, outcomes[-1].answers, outcomes, True, altered=altered)
-    penalties = dict.fromkeys(exits, SKLEARN_PENALTY)
-    return Choice(
-        exits,
-        [0] * len(exits),
-        exits[-1],
-        penalties,
-        evidence,
-        rows[validates],
-        trainer,
-        labels,
-    )
+        features = job.features.of(exit, split.pictures)
+        head = trainer.fit(features, request.head, SKLEARN_PENALTY, ~validates)
+        outcomes.append(Outcomes.of(head.scores(features[validates]), request.rule.confidence))
+    tested = split.labels[validates], split.groups[validates]
+    evidence = Evidence(*tested, outcomes[-1].answers, outcomes, True, altered=split.are_altered)
+    blends, penalties = dict.fromkeys(exits, 0), dict.fromkeys(exits, SKLEARN_PENALTY)
+    return Choice(blends, exits[-1], evidence, np.flatnonzero(validates), trainer, penalties)

@@ -8,10 +8,10 @@ from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
-import onnx
+import onnx_ir as ir
 from numpy.typing import NDArray
 
-from offramp_export.graph.building import inputs_of
+from offramp_export.graph.walking import inputs_of, name_of
 from offramp_export.precision.convolutions import (
     Convolution,
     read_convolutions,
@@ -23,7 +23,7 @@ _SCALE_PASSES_THROUGH = {"AveragePool", "Identity", "LeakyRelu", "MaxPool", "Rel
 _WIDEST_RATIO = 32  # a channel that was quiet on a few images may not be on all
 
 
-def equalise(model: onnx.ModelProto, inputs: Sequence[NDArray[Any]]) -> onnx.ModelProto:
+def equalise(model: ir.Model, inputs: Sequence[NDArray[Any]]) -> ir.Model:
     convolutions = read_convolutions(model)
     writers = _sole_writers(model.graph, convolutions)
     readers = [conv for conv in convolutions if conv.source in writers]
@@ -47,14 +47,14 @@ def equalise(model: onnx.ModelProto, inputs: Sequence[NDArray[Any]]) -> onnx.Mod
     return with_convolutions(model, convolutions)
 
 
-def _sole_writers(graph: onnx.GraphProto, convolutions: Sequence[Convolution]) -> dict[str, str]:
+def _sole_writers(graph: ir.Graph, convolutions: Sequence[Convolution]) -> dict[str, str]:
     """Tensors that may be scaled, each with the output of the convolution that it comes from."""
     writers = {conv.target: conv.target for conv in convolutions}
-    pinned = [value.name for value in graph.output]
-    for node in graph.node:
-        if node.op_type in _SCALE_PASSES_THROUGH and node.input[0] in writers:
-            writers[node.output[0]] = writers[node.input[0]]
-        elif node.output[0] not in writers:
+    pinned = list(graph.outputs)
+    for node in graph:
+        if node.op_type in _SCALE_PASSES_THROUGH and name_of(node.inputs[0]) in writers:
+            writers[name_of(node.outputs[0])] = writers[name_of(node.inputs[0])]
+        elif node.outputs[0].name not in writers:
             pinned += inputs_of(node)
-    fixed = {writers.get(name) for name in pinned}
+    fixed = {writers.get(name_of(value)) for value in pinned}
     return {name: writer for name, writer in writers.items() if writer not in fixed}

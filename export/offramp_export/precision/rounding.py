@@ -10,7 +10,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
-import onnx
+import onnx_ir as ir
 from numpy.lib.stride_tricks import sliding_window_view
 from numpy.typing import NDArray
 
@@ -30,7 +30,7 @@ _VALUES_IN_MEMORY = 2**27
 _BLOCK = 64
 
 
-def round_weights(model: onnx.ModelProto, inputs: Sequence[NDArray[Any]]) -> onnx.ModelProto:
+def round_weights(model: ir.Model, inputs: Sequence[NDArray[Any]]) -> ir.Model:
     convolutions = read_convolutions(model)
     generator, each = np.random.default_rng(0), math.ceil(_PATCHES / len(inputs))
     for chunk in _chunks(convolutions):
@@ -58,7 +58,7 @@ def _sample_patches(
     rows, columns = conv.attributes.get("dilations", (1, 1))
     height, width = conv.weight.shape[3:]
     span = ((height - 1) * rows + 1, (width - 1) * columns + 1)
-    is_same = conv.attributes.get("auto_pad", b"").startswith(b"SAME")
+    is_same = conv.attributes.get("auto_pad", "").startswith("SAME")
     half = [span[0] // 2, span[1] // 2] if is_same else [0, 0]
     top, left, bottom, right = conv.attributes.get("pads", half * 2)
     padded = np.pad(source, [(0, 0), (top, bottom), (left, right)])

@@ -2,34 +2,28 @@
 
 from collections.abc import Callable
 
-import numpy as np
+import onnx_ir as ir
 
 from offramp_calibrate.familiarity import UNFAMILIAR, Familiarity
 from offramp_export.graph.building import Builder
-from offramp_export.write.heads import unit_length
+from offramp_export.lanes.linear import margin, unit_length
 
 
-def _top(graph: Builder, scores: str) -> str:
+def _top(graph: Builder, scores: ir.Value) -> ir.Value:
     return graph.op("ReduceMax", scores, graph.integers(1), keepdims=0)
 
 
-def _margin(graph: Builder, scores: str) -> str:
-    best_two, _ = graph.ops(2, "TopK", scores, graph.integers(2))
-    ranks = (graph.constant(rank, np.int64) for rank in (0, 1))
-    return graph.op("Sub", *(graph.op("Gather", best_two, rank, axis=1) for rank in ranks))
-
-
-def _posterior(graph: Builder, scores: str) -> str:
+def _posterior(graph: Builder, scores: ir.Value) -> ir.Value:
     return _top(graph, graph.op("Softmax", scores))
 
 
-def _negative_entropy(graph: Builder, scores: str) -> str:
+def _negative_entropy(graph: Builder, scores: ir.Value) -> ir.Value:
     terms = graph.op("Mul", graph.op("Softmax", scores), graph.op("LogSoftmax", scores))
     return graph.op("ReduceSum", terms, graph.integers(1), keepdims=0)
 
 
-CONFIDENCE_GRAPHS: dict[str, Callable[[Builder, str], str]] = {
-    "margin": _margin,
+CONFIDENCE_GRAPHS: dict[str, Callable[[Builder, ir.Value], ir.Value]] = {
+    "margin": margin,
     "top": _top,
     "posterior": _posterior,
     "entropy": _negative_entropy,
@@ -37,8 +31,8 @@ CONFIDENCE_GRAPHS: dict[str, Callable[[Builder, str], str]] = {
 
 
 def with_familiarity(
-    graph: Builder, measure: Familiarity, features: str, scores: str, confidence: str
-) -> str:
+    graph: Builder, measure: Familiarity, features: ir.Value, scores: ir.Value, confidence: ir.Value
+) -> ir.Value:
     cosines = graph.op("MatMul", unit_length(graph, features), graph.constant(measure.centres.T))
     familiarity = graph.op(
         "Add",

@@ -1,14 +1,11 @@
 """From a chosen plan to a model folder."""
 
 import math
-from collections.abc import Sequence
 from functools import partial
 from importlib.metadata import version
-from itertools import starmap, zip_longest
 from pathlib import Path
 
 import numpy as np
-import onnx
 from msgspec.structs import replace
 
 from offramp.devices.executors import open_executor, run_every_stage
@@ -18,18 +15,18 @@ from offramp.format.folder import WEIGHTS, sha256_of, stage_path
 from offramp.format.metadata import Origin, StageInfo, known_image
 from offramp.format.stage_files import write_stage
 from offramp_calibrate.classifiers import KINDS
-from offramp_calibrate.evidence import UNKNOWN, Floats
+from offramp_calibrate.evidence import UNKNOWN, Evidence, Floats
 from offramp_calibrate.heads import Head
 from offramp_calibrate.record import Record
-from offramp_calibrate.rules import rule_named
-from offramp_calibrate.samples import Picture, group_names_of, outlines_of, pixels_of
+from offramp_calibrate.samples import group_names_of, outlines_of
 from offramp_calibrate.settings import calibrated
-from offramp_export.lanes.exits import Exit
+from offramp_export.graph.walking import serialised
+from offramp_export.lanes.exits import Lane, from_image, whole
 from offramp_export.plan.costs import blank_stages
-from offramp_export.plan.jobs import Choice, Job, exit_outcomes, exit_scores, fit_heads
-from offramp_export.write.checks import check_against_heads, rehearsal
-from offramp_export.write.heads import head_graph
-from offramp_export.write.stages import Ending, from_image, share_weights, stage_graphs
+from offramp_export.plan.fitting import FittedPlan
+from offramp_export.plan.split import Split
+from offramp_export.write.checking import check_against_heads, rehearsal
+from offramp_export.write.stages import plan_graphs, share_weights
 
 _CHECKED_IMAGES = 32
 # Of the scores' usual spread. Other kernels round a few INT8 activations the other way, and the
@@ -37,31 +34,30 @@ _CHECKED_IMAGES = 32
 _TOLERANCE = 0.3
 
 
-def write_model(folder: Path, job: Job, choice: Choice) -> tuple[StageInfo, ...]:
-    exits, extractor, classes = choice.exits, job.extractor, job.classes
-    options, parts, device = job.options, job.options.parts, job.device
-    checked = job.pictures[:: 1 + len(job.pictures) // _CHECKED_IMAGES]
-    fitted = fit_heads(job, choice, exits)
-    expected = exit_scores(job, choice, fitted, checked)
-    graphs = share_weights(plan_graphs(job, choice, fitted), folder)
+def write_model(folder: Path, plan: FittedPlan) -> tuple[StageInfo, ...]:
+    job, choice, exits = plan.job, plan.choice, plan.exits
+    request, device, networks, pictures = job.request, job.device, job.networks, job.split.pictures
+    checked = pictures[:: 1 + len(pictures) // _CHECKED_IMAGES]
+    expected = plan.scores(checked)
+    graphs = share_weights(plan_graphs(plan), folder)
     paths = [stage_path(folder, number) for number in range(1, len(exits) + 1)]
     for path, graph in zip(paths, graphs, strict=True):
         path.write_bytes(graph)
 
     executor, restarts = open_executor(paths, device), from_image(exits)
-    image = known_image(extractor.recipe.size)
+    image = known_image(networks.pixels.size)
     known = [output.scores[0].tolist() for output in run_every_stage(executor, restarts, [image])]
     origin = Origin(
-        backbone=extractor.backbone.name,
-        method=options.method,
-        head=parts.head,
+        backbone=choice.reference.backbone.name,
+        method=request.method,
+        head=request.head,
         reference=str(choice.reference),
         device=device.kind,
         threads=device.threads,
         batch_size=device.batch_size,
-        seed=options.seed,
-        keeps_head=options.keep_head,
-        fine_tuned=options.fine_tune,
+        seed=request.seed,
+        keeps_head=job.task.mimics_classifier,
+        fine_tuned=bool(job.split.tuned_on.any()),
         profile=job.profile.summary if job.profile else None,
         offramp_version=version("offramp"),
     )
@@ -69,35 +65,35 @@ def write_model(folder: Path, job: Job, choice: Choice) -> tuple[StageInfo, ...]
         StageInfo,
         stage_count=len(exits),
         weights_sha256=sha256_of(folder / WEIGHTS),
-        classes=classes,
-        preprocessing=extractor.recipe,
-        batchable=extractor.backbone.batchable,
+        classes=job.task.classes,
+        batchable=all(exit.backbone.batchable for exit in exits),
         origin=origin,
-        rule=parts.rule,
-        rejects=options.rejects,
-        reject_share=options.refused_share,
+        rule=request.rule_name,
+        rejects=request.rejects,
+        reject_share=request.reject_share,
     )
     drafts = [
         shared(
             stage=index + 1,
             exit=exit.name,
-            precision=exit.precision,
+            preprocessing=networks.recipes[exit.backbone],
+            precision=exit.lane.precision,
             from_image=restarts[index],
-            blends=choice.blends[index] > 0,
+            blends=blend > 0,
             known_scores=tuple(known[index]),
-            known_tolerance=_tolerance(expected[index], fitted[index]),
+            known_tolerance=_tolerance(expected[index], head),
         )
-        for index, exit in enumerate(exits)
+        for index, (exit, head, blend, _) in enumerate(plan.stages)
     ]
-    stages = calibrated(drafts, choice.evidence, options.alpha)
+    stages = calibrated(drafts, choice.evidence, request.alpha)
 
     stream, count = rehearsal(executor, stages, device)
-    whole = Exit(extractor.backbone.cuts[-1], extractor.backbone.size)
-    (uncut,) = blank_stages(extractor, [whole], 2)
+    (uncut,) = blank_stages(
+        networks, [whole(Lane.native(choice.reference.backbone), request.pooling)], 2
+    )
     every_stage = partial(run_every_stage, executor, restarts, [image] * device.batch_size)
     laps, (total,), (baseline,) = time_steps(
-        [every_stage, stream, chain([uncut.SerializeToString()], extractor.recipe.size, device)],
-        seconds=1,
+        [every_stage, stream, chain([serialised(uncut)], networks.pixels.size, device)], seconds=1
     )
     origin = replace(
         origin, backbone_milliseconds=baseline / device.batch_size, model_milliseconds=total / count
@@ -108,21 +104,11 @@ def write_model(folder: Path, job: Job, choice: Choice) -> tuple[StageInfo, ...]
     )
     for path, graph, stage in zip(paths, graphs, stages, strict=True):
         write_stage(path, graph, stage)
-    _record(choice, job.pictures).save(folder, stages[0].export_id)
+    _record(job.split, choice.evidence).save(folder, stages[0].export_id)
 
-    images = list(pixels_of(checked, extractor.recipe, device))
-    check_against_heads(
-        folder, device, images, expected, exit_outcomes(job, choice, expected, checked)
-    )
+    images = [networks.pixels[picture] for picture in checked]
+    check_against_heads(folder, device, images, expected, plan.outcomes(checked))
     return stages
-
-
-def plan_graphs(job: Job, choice: Choice, heads: Sequence[Head | None]) -> list[onnx.ModelProto]:
-    endings = starmap(
-        Ending, zip_longest(map(head_graph, heads), choice.blends, choice.familiarity)
-    )
-    confidence = rule_named(job.options.parts.rule).confidence
-    return stage_graphs(job.extractor, choice.exits, list(endings), len(job.classes), confidence)
 
 
 def _tolerance(scores: Floats, head: Head | None) -> float:
@@ -132,10 +118,7 @@ def _tolerance(scores: Floats, head: Head | None) -> float:
     return _TOLERANCE * float(spread) + vote + 1e-4
 
 
-def _record(choice: Choice, pictures: Sequence[Picture]) -> Record:
-    hashes = np.array([picture.hash for picture in pictures])
-    fitted = choice.trainer.labels != UNKNOWN
-    names = group_names_of(pictures)
-    return Record(
-        hashes, outlines_of(pictures), choice.likely_classes, names, fitted, choice.evidence
-    )
+def _record(split: Split, evidence: Evidence) -> Record:
+    hashes = np.array([picture.hash for picture in split.pictures])
+    outlines, names = outlines_of(split.pictures), group_names_of(split.pictures)
+    return Record(hashes, outlines, split.likely_classes, names, split.labels != UNKNOWN, evidence)

@@ -12,19 +12,19 @@ from functools import partial
 from typing import Any
 
 import numpy as np
-import onnx
-from onnx import helper, numpy_helper
+import onnx_ir as ir
 from skl2onnx import convert_sklearn
 from skl2onnx.common.data_types import FloatTensorType
 
 from offramp_calibrate.classifiers import logit_scale
 from offramp_calibrate.evidence import Floats
 from offramp_calibrate.heads import ABSENT_SCORE, Head
-from offramp_calibrate.scaling import Scaling
 from offramp_export.graph.building import ML_DOMAIN, OPSET, Builder
+from offramp_export.graph.walking import array
+from offramp_export.lanes.linear import affine, scaled
 
-HeadGraph = Callable[[Builder, str], str]
-"""Adds the nodes that turn a tensor of features into one of class scores, and names the latter."""
+HeadGraph = Callable[[Builder, ir.Value], ir.Value]
+"""Adds the nodes that turn a tensor of features into one of class scores."""
 
 
 def head_graph(head: Head | None) -> HeadGraph:
@@ -32,7 +32,7 @@ def head_graph(head: Head | None) -> HeadGraph:
         return lambda graph, features: features
     classify, present = _LOWERINGS[head.kind](head.classifier), head.present
 
-    def add(graph: Builder, features: str) -> str:
+    def add(graph: Builder, features: ir.Value) -> ir.Value:
         scores = classify(graph, scaled(graph, features, head.scaling))
         if len(present) == head.class_count:
             return scores
@@ -42,23 +42,6 @@ def head_graph(head: Head | None) -> HeadGraph:
         return graph.op("Gather", padded, graph.integers(*columns), axis=1)
 
     return add
-
-
-def scaled(graph: Builder, features: str, scaling: Scaling) -> str:
-    if scaling.squares:
-        features = graph.op("Mul", features, graph.op("Abs", features))
-    centred = graph.op("Sub", features, graph.constant(scaling.mean))
-    standard = graph.op("Mul", centred, graph.constant(scaling.factor))
-    return unit_length(graph, standard) if scaling.normalises else standard
-
-
-def unit_length(graph: Builder, rows: str) -> str:
-    length = graph.op("ReduceL2", rows, graph.integers(1))
-    return graph.op("Div", rows, graph.op("Max", length, graph.constant(1e-6)))
-
-
-def affine(graph: Builder, rows: str, weights: Floats, intercepts: Floats) -> str:
-    return graph.op("Gemm", rows, graph.constant(weights), graph.constant(intercepts), transB=1)
 
 
 def _linear(classifier: Any, factor: float = 1, op_type: str = "LinearClassifier") -> HeadGraph:
@@ -89,7 +72,7 @@ def _rbf_svm(classifier: Any) -> HeadGraph:
     offsets, upper = np.zeros((count, count)), np.triu(np.ones((count, count)), 1)
     offsets[upper > 0] = values["rho"]
 
-    def add(graph: Builder, features: str) -> str:
+    def add(graph: Builder, features: ir.Value) -> ir.Value:
         own = graph.op("ReduceSumSquare", features, graph.integers(1))
         distances = graph.op("Sub", own, _nearness(graph, features, vectors))
         kernel = graph.op("Exp", graph.op("Mul", distances, graph.constant(-gamma)))
@@ -114,12 +97,11 @@ def _rbf_svm(classifier: Any) -> HeadGraph:
 
 def _nearest_neighbours(classifier: Any) -> HeadGraph:
     converted = _converted(classifier, optim="cdist", zipmap=False)
-    constants = {each.name: numpy_helper.to_array(each) for each in converted.initializer}
-    points = constants[_node(converted, "CDist").input[1]]
-    labels = constants[_node(converted, "ArrayFeatureExtractor").input[0]].ravel()
+    points = np.asarray(array(_node(converted, "CDist").inputs[1]))
+    labels = np.ravel(np.asarray(array(_node(converted, "ArrayFeatureExtractor").inputs[0])))
     count = classifier.n_neighbors
 
-    def add(graph: Builder, features: str) -> str:
+    def add(graph: Builder, features: ir.Value) -> ir.Value:
         _, nearest = graph.ops(2, "TopK", _nearness(graph, features, points), graph.integers(count))
         voters = graph.op("Gather", graph.constant(labels[:, np.newaxis], np.int64), nearest)
         votes = graph.op("Equal", voters, graph.integers(*range(len(classifier.classes_))))
@@ -148,7 +130,7 @@ def _forest(classifier: Any) -> HeadGraph:
                 trees[name.replace("class", "target")] += each[kept].tolist()
     trees["n_targets"] = 1 if is_binary else len(classifier.classes_)
 
-    def add(graph: Builder, features: str) -> str:
+    def add(graph: Builder, features: ir.Value) -> ir.Value:
         shares = graph.op("TreeEnsembleRegressor", features, domain=ML_DOMAIN, **trees)
         if is_binary:
             return graph.op("Concat", graph.op("Sub", graph.constant(1), shares), shares, axis=1)
@@ -157,29 +139,28 @@ def _forest(classifier: Any) -> HeadGraph:
     return add
 
 
-def _nearness(graph: Builder, features: str, points: Floats) -> str:
+def _nearness(graph: Builder, features: ir.Value, points: Floats) -> ir.Value:
     """|x|² − |x − p|² for every point p, as one matrix product."""
     return affine(graph, features, 2 * points, -np.square(points).sum(axis=1))
 
 
-def _converted(classifier: Any, **options: object) -> onnx.GraphProto:
+def _converted(classifier: Any, **options: object) -> ir.Graph:
     features = [("features", FloatTensorType([None, classifier.n_features_in_]))]
     with warnings.catch_warnings():
         warnings.simplefilter("ignore", FutureWarning)  # scikit-learn's, to skl2onnx's authors
-        model: onnx.ModelProto = convert_sklearn(
+        converted = convert_sklearn(
             classifier, initial_types=features, target_opset=OPSET, options=options or None
         )
-    return model.graph
+    del converted.graph.output[:]  # onnx-ir cannot read the type of a ZipMap's
+    return ir.serde.deserialize_graph(converted.graph)
 
 
-def _node(graph: onnx.GraphProto, op_type: str) -> onnx.NodeProto:
-    found: onnx.NodeProto = next(node for node in graph.node if node.op_type == op_type)
-    return found
+def _node(graph: ir.Graph, op_type: str) -> ir.Node:
+    return next(node for node in graph if node.op_type == op_type)
 
 
-def _attributes(graph: onnx.GraphProto, op_type: str) -> dict[str, Any]:
-    attributes = _node(graph, op_type).attribute
-    return {each.name: np.array(helper.get_attribute_value(each)) for each in attributes}
+def _attributes(graph: ir.Graph, op_type: str) -> dict[str, Any]:
+    return {name: np.array(each.value) for name, each in _node(graph, op_type).attributes.items()}
 
 
 _LOWERINGS: dict[str, Callable[[Any], HeadGraph]] = {

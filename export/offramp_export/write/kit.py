@@ -12,14 +12,13 @@ from offramp.devices.profiles import FAST_PRECISION, KIT_INDEX, kit_files, write
 from offramp.errors import UsageError
 from offramp.format.metadata import known_image
 from offramp_calibrate.publishing import publishing
-from offramp_calibrate.samples import read_pictures
 from offramp_export.backbones.backbone import Backbone
 from offramp_export.backbones.preprocessing import make_recipe
 from offramp_export.lanes.cache import Cache
-from offramp_export.lanes.exits import lanes_of
-from offramp_export.lanes.features import Extractor
-from offramp_export.options import METHODS
-from offramp_export.plan.candidates import in_precisions, other_lanes, reference_lane
+from offramp_export.lanes.exits import Lane, by_lane
+from offramp_export.lanes.networks import Networks
+from offramp_export.lanes.pixels import open_pixel_store
+from offramp_export.plan.candidates import candidate_exits, smaller_lanes
 from offramp_export.plan.costs import blank_profile, lane_graphs
 from offramp_export.write.stages import share_weights
 
@@ -34,18 +33,24 @@ def write_kit(backbone: Backbone, out: Path) -> None:
     _check_free(out)
     recipe = make_recipe(backbone, "none" if backbone.image.dtype == np.uint8 else "inception")
     here = choose_device("cpu")
-    exits = [*reference_lane(backbone, [], None), *other_lanes(backbone, [], _SMALLEST_SIDE)]
-    exits = in_precisions(exits, ["fp32", *FAST_PRECISION.values()])
-    with tempfile.TemporaryDirectory() as scratch, publishing(out, _check_free) as draft:
-        Image.fromarray(known_image(backbone.size)).save(Path(scratch, "ranges.png"))
-        pictures = read_pictures(None, scratch, recipe, here)
-        pooling, cache = METHODS["auto"].pooling, Cache(Path(scratch))
-        extractor = Extractor(backbone, recipe, pooling, here, cache, pictures)
-        blank = blank_profile(extractor, exits, _HEAD_ROWS)
+    exits = [
+        exit.in_precision(precision)
+        for lane in (Lane.native(backbone), *smaller_lanes(backbone, _SMALLEST_SIDE))
+        for exit in candidate_exits(lane, "grid")
+        for precision in ("fp32", *FAST_PRECISION.values())
+    ]
+    with (
+        tempfile.TemporaryDirectory() as scratch,
+        open_pixel_store(Path(scratch), recipe, here) as pixels,
+        publishing(out, _check_free) as draft,
+    ):
+        Image.fromarray(known_image(pixels.size)).save(Path(scratch, "ranges.png"))
+        pictures = pixels.read(None, scratch)
+        networks = Networks({backbone: recipe}, pictures, pixels, here, Cache(Path(scratch)))
+        blank = blank_profile(networks, exits, _HEAD_ROWS)
         paths = [path for lane in blank.lanes for path in kit_files(draft, lane)]
-        graphs = (
-            g for lane in lanes_of(exits) for g in lane_graphs(extractor, lane, blank.head_rows)
-        )
+        lanes = by_lane(exits).values()
+        graphs = (x for lane in lanes for x in lane_graphs(networks, lane, blank.head_rows))
         for path, graph in zip(paths, share_weights(graphs, draft), strict=True):
             path.write_bytes(graph)
         write_profile(draft / KIT_INDEX, blank)

@@ -33,7 +33,7 @@ class Part(msgspec.Struct, frozen=True):
     milliseconds: Milliseconds = 0  # a batch
 
 
-class Lane(msgspec.Struct, frozen=True):
+class TimedLane(msgspec.Struct, frozen=True):
     """The backbone at one size and precision."""
 
     size: tuple[Side, Side]
@@ -51,7 +51,7 @@ class Profile(msgspec.Struct, frozen=True, kw_only=True):
     image_size: tuple[Side, Side]
     batchable: bool
     head_rows: Positive
-    lanes: tuple[Lane, ...]
+    lanes: tuple[TimedLane, ...]
     machine: str | None = None
     device: Literal["cpu", "cuda"] = "cpu"
     threads: Positive = 1
@@ -74,7 +74,7 @@ def write_profile(path: Path, profile: Profile) -> None:
         draft.write_bytes(msgspec.json.encode(profile) + b"\n")
 
 
-def kit_files(kit: Path, lane: Lane) -> list[Path]:
+def kit_files(kit: Path, lane: TimedLane) -> list[Path]:
     """A graph for each part, and then one of the whole lane."""
     names = [*range(1, len(lane.parts) + 1), "whole"]
     return [kit / f"{min(lane.size)}_{lane.precision}_{name}.onnx" for name in names]
@@ -95,7 +95,7 @@ def profile_kit(kit: Path, device: Device) -> Profile:
 
 
 def time_lanes(
-    blank: Profile, graphs_of: Callable[[Lane], Graphs], device: Device, together: bool
+    blank: Profile, graphs_of: Callable[[TimedLane], Graphs], device: Device, together: bool
 ) -> Profile:
     """`graphs_of` is as `kit_files`. Lanes timed `together` take turns, so noise hits them all."""
     batch_size = device.batch_size if blank.batchable else 1

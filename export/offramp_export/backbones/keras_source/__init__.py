@@ -9,5 +9,6 @@ os.environ.setdefault("TF_ENABLE_ONEDNN_OPTS", "0")  # it announces itself at an
 os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
 
 from offramp_export.backbones.keras_source.converting import convert
+from offramp_export.backbones.keras_source.training import tune
 
-__all__ = ["convert"]
+__all__ = ["convert", "tune"]

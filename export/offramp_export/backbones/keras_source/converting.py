@@ -1,44 +1,40 @@
 """From a backbone spec to a checked, channels-first ONNX graph that knows its layers' names."""
 
-import json
 import logging
 import sys
 from contextlib import AbstractContextManager, redirect_stdout, suppress
 
 import numpy as np
-import onnx
 import onnx_ir as ir
 import onnxruntime as ort
 import tensorflow as tf
 from onnx_ir.passes import common as passes
 
 from offramp.errors import BackboneError
+from offramp_export.backbones.imported import Imported
 from offramp_export.backbones.keras_source.folding import fold
 from offramp_export.backbones.keras_source.layout import channels_first, make_channels_first
-from offramp_export.backbones.keras_source.loading import (
-    IMAGENET_SIZE,
-    Network,
-    Size,
-    load,
-    summary,
-)
-from offramp_export.backbones.keras_source.tracing import OPSET, trace
+from offramp_export.backbones.keras_source.loading import IMAGENET_SIZE, Network, load, summary
+from offramp_export.backbones.keras_source.tracing import trace
+from offramp_export.backbones.standardising import forget_shapes
+from offramp_export.graph.building import OPSET
+from offramp_export.graph.editing import prune
+from offramp_export.graph.image_input import Size
+from offramp_export.graph.walking import serialised
 
 TOLERANCE = 0.005  # of an image's largest output
 
 
-def convert(spec: str, input_size: Size | None = None) -> onnx.ModelProto:
+def convert(spec: str, input_size: Size | None = None) -> Imported:
     """Convert a backbone to a graph with one channels-last input and one output.
 
-    The batch is free, and so are height and width where the layers allow it. The metadata holds,
-    as JSON, `offramp.layers` (each Keras layer's channels-first tensor, or null if it has none)
-    and, where they are known, `offramp.input_size` and `offramp.normalisation`.
+    The batch is free, and so are height and width where the layers allow it.
     """
     with quiet(), tf.device("/cpu:0"):
         return convert_network(load(spec, input_size))
 
 
-def convert_network(network: Network) -> onnx.ModelProto:
+def convert_network(network: Network) -> Imported:
     with quiet(), tf.device("/cpu:0"):
         with suppress(BackboneError):  # some layers need to know their size
             if network.size:
@@ -52,24 +48,16 @@ def quiet() -> AbstractContextManager[object]:
     return redirect_stdout(sys.stderr)  # Keras prints its progress bars
 
 
-def _convert(network: Network, size: Size | None) -> onnx.ModelProto:
+def _convert(network: Network, size: Size | None) -> Imported:
     try:
         model, layers = trace(network, size)
     except (ValueError, TypeError, tf.errors.OpError) as error:
         raise BackboneError(
             f"Cannot convert the backbone: {summary(error)}\nCheck that --input-size suits it."
         ) from error
-    metadata = {
-        "offramp.layers": _simplify(model, layers),
-        "offramp.input_size": network.size,
-        "offramp.normalisation": network.normalisation,
-    }
-    for key, value in metadata.items():
-        if value is not None:
-            model.metadata_props[key] = json.dumps(value)
-    proto = ir.serde.serialize_model(model)
-    _compare(proto, network, free_size=size is None)
-    return proto
+    tensors = _simplify(model, layers)
+    _compare(serialised(model), network, free_size=size is None)
+    return Imported(model, tensors, network.size, network.normalisation)
 
 
 def _simplify(model: ir.Model, layers: list[str]) -> dict[str, str | None]:
@@ -78,21 +66,18 @@ def _simplify(model: ir.Model, layers: list[str]) -> dict[str, str | None]:
     passes.ShapeInferencePass(check_type=False, strict_mode=False)(model)
     make_channels_first(graph)
     tensors = {layer: _own_tensor(graph.outputs.pop(0)) for layer in layers}
-    _remove_unused_nodes(graph)
+    prune(graph)
     # Of several layers that end in one tensor, the first names it.
     for layer, tensor in reversed(tensors.items()):
         if tensor:
             tensor.name = f"{layer}:output"
     names = {layer: tensor.name if tensor else None for layer, tensor in tensors.items()}
     fold(graph)
-    passes.RemoveUnusedNodesPass()(model)
+    prune(graph)
 
     graph.opset_imports.clear()
     graph.opset_imports[""] = OPSET
-    for node in graph:
-        for value in node.outputs:
-            if not value.is_graph_output():
-                value.shape = value.type = None  # a reader infers them at its own size
+    forget_shapes(graph, kept=graph.outputs)
     images = graph.inputs[0]
     images.name = "images"
     assert images.shape is not None
@@ -111,13 +96,7 @@ def _own_tensor(output: ir.Value) -> ir.Value | None:
     return output if output.producer() and output.shape and output.shape.rank() != 4 else None
 
 
-def _remove_unused_nodes(graph: ir.Graph) -> None:
-    for node in reversed(graph):
-        if not any(value.uses() or value.is_graph_output() for value in node.outputs):
-            graph.remove(node, safe=True)
-
-
-def _compare(proto: onnx.ModelProto, network: Network, *, free_size: bool) -> None:
+def _compare(graph: bytes, network: Network, *, free_size: bool) -> None:
     """Raise unless the graph computes what the network does, at its own size and a smaller one."""
     height, width = native = network.size or IMAGENET_SIZE
     options = ort.SessionOptions()
@@ -135,9 +114,7 @@ def _compare(proto: onnx.ModelProto, network: Network, *, free_size: bool) -> No
                 f"The backbone does not run at {height}x{width}. Give its --input-size."
             ) from error
         try:
-            session = ort.InferenceSession(
-                proto.SerializeToString(), options, providers=["CPUExecutionProvider"]
-            )
+            session = ort.InferenceSession(graph, options, providers=["CPUExecutionProvider"])
             actual = session.run(None, {"images": images})[0].reshape(expected.shape)
         except Exception as error:  # ONNX Runtime's errors share no narrower base
             raise BackboneError(f"The converted backbone does not run: {summary(error)}") from error

@@ -6,7 +6,8 @@ A tensor keeps its name only while it holds the same numbers, so names can be tr
 import numpy as np
 import onnx_ir as ir
 
-from offramp_export.backbones.keras_source.editing import array, constant, producer, redirect
+from offramp_export.graph.editing import constant, rewrite
+from offramp_export.graph.walking import array, producer
 
 
 def fold(graph: ir.Graph) -> None:
@@ -67,5 +68,4 @@ def _fold_into_convolution(graph: ir.Graph, node: ir.Node) -> None:
         conv.replace_input_with(2, constant(graph, bias * numbers))
     else:
         conv.replace_input_with(2, constant(graph, bias + numbers))
-    output.name = node.outputs[0].name
-    redirect(node, output)
+    rewrite(node, output)

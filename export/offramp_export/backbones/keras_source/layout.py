@@ -10,13 +10,8 @@ from collections.abc import Callable
 import numpy as np
 import onnx_ir as ir
 
-from offramp_export.backbones.keras_source.editing import (
-    array,
-    constant,
-    insert,
-    producer,
-    redirect,
-)
+from offramp_export.graph.editing import constant, insert, redirect
+from offramp_export.graph.walking import array, producer
 
 TO_FIRST = (0, 3, 1, 2)
 TO_LAST = (0, 2, 3, 1)  # also where each channels-last axis lies in a channels-first tensor

@@ -6,25 +6,17 @@ from collections.abc import Callable
 from contextlib import redirect_stdout
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, TypedDict
+from typing import Any
 
 import keras
 import numpy as np
 import tensorflow as tf
 
 from offramp.errors import BackboneError, OfframpError
-
-Size = tuple[int, int]
+from offramp_export.backbones.imported import Normalisation
+from offramp_export.graph.image_input import Size
 
 IMAGENET_SIZE = (224, 224)
-
-
-class Normalisation(TypedDict):
-    """Network input = (pixels in 0..255, flipped to BGR if `bgr`, − mean) / std."""
-
-    mean: list[float]
-    std: list[float]
-    bgr: bool
 
 
 @dataclass(frozen=True)

@@ -16,11 +16,10 @@ from tf2onnx import optimizer, tf_loader, tfonnx
 from tf2onnx.rewriter import conv_dilations_rewriter
 
 from offramp.errors import BackboneError
-from offramp_export.backbones.keras_source.editing import constant, insert, redirect
-from offramp_export.backbones.keras_source.loading import Network, Size
-
-OPSET = 18
-IR_VERSION = 8
+from offramp_export.backbones.keras_source.loading import Network
+from offramp_export.graph.building import IR_VERSION, OPSET
+from offramp_export.graph.editing import constant, insert, redirect
+from offramp_export.graph.image_input import Size
 
 
 def trace(network: Network, size: Size | None) -> tuple[ir.Model, list[str]]:

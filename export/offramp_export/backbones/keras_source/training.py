@@ -5,7 +5,7 @@ import math
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import keras
 import numpy as np
@@ -17,8 +17,12 @@ from offramp.files import writing
 from offramp.images.decoding import batched
 from offramp.progress import track
 from offramp_calibrate.evidence import Integers
-from offramp_export.backbones.keras_source.loading import Network, Size
+from offramp_export.backbones.imported import Imported
+from offramp_export.backbones.keras_source.converting import convert_network, quiet
+from offramp_export.backbones.keras_source.loading import Network, load
 from offramp_export.backbones.keras_source.tracing import recording
+from offramp_export.backbones.tuning import Inputs, Lesson, Schedule, Tap
+from offramp_export.graph.image_input import Size
 
 log = logging.getLogger(__name__)
 
@@ -26,22 +30,14 @@ _BATCH = 16
 _HEAD_RATE, _MOMENTUM = 0.01, 0.9
 _LONGEST_GRADIENT = 5.0  # batch norms are frozen, so nothing else would catch a wild step
 
-Inputs = Callable[[Sequence[int], Size], Iterable[NDArray[Any]]]
-"""The network's input for each of some training images, at a size."""
 
-
-class Tap(NamedTuple):
-    """Where a head goes."""
-
-    layer: str
-    size: Size
-
-
-class Schedule(NamedTuple):
-    frozen_epochs: int
-    epochs: int
-    learning_rate: float
-    seed: int
+def tune(spec: str, size: Size, lesson: Lesson) -> Imported:
+    with quiet():
+        network = load(spec, size)
+    Tuner(network, lesson.taps, lesson.inputs, lesson.labels).tune(
+        lesson.schedule, lesson.checkpoint
+    )
+    return convert_network(network)
 
 
 def loss_weights(count: int) -> list[float]:

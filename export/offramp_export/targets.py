@@ -19,8 +19,8 @@ def open_profile(path: Path, options: Options) -> Profile:
             f"The profile settles how the model is run ({profile.summary}). "
             "Give --device, --threads and --batch-size to `offramp profile` instead."
         )
-    if options.parts.precision not in {"auto", *(lane.precision for lane in profile.lanes)}:
-        raise UsageError(f"The profile has no times for --precision {options.parts.precision}.")
+    if options.request.precision not in {"auto", *(lane.precision for lane in profile.lanes)}:
+        raise UsageError(f"The profile has no times for --precision {options.request.precision}.")
     return profile
 
 
@@ -35,6 +35,6 @@ def check_same_network(profile: Profile, backbone: Backbone) -> None:
 def target_device(options: Options, profile: Profile | None) -> Device:
     if profile:
         return choose_device(profile.device, None, profile.batch_size)
-    wants_cpu = options.device == "auto" and options.parts.precision == "int8"
+    wants_cpu = options.device == "auto" and options.request.precision == "int8"
     name = "cpu" if wants_cpu else options.device
     return choose_device(name, options.threads, options.batch_size or 1)

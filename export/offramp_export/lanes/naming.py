@@ -1,0 +1,43 @@
+"""Exits as the user names them, in --exits."""
+
+from collections.abc import Sequence
+
+from offramp.errors import UsageError
+from offramp_export.backbones.backbone import Backbone
+from offramp_export.lanes.exits import Exit, Lane
+
+
+def parse_exits(backbone: Backbone, names: str | Sequence[str], pooling: str) -> list[Exit]:
+    """Read `LAYER` and `LAYER@SIDE` names, and keep their order."""
+    names = names.split(",") if isinstance(names, str) else names
+    exits = [_parse_exit(backbone, name.strip(), pooling) for name in names if name.strip()]
+    if not exits:
+        raise UsageError("--exits needs at least one exit.")
+    for index, exit in enumerate(exits):
+        same_lane = [earlier for earlier in exits[:index] if earlier.lane == exit.lane]
+        if not same_lane:
+            continue
+        if same_lane[-1] is not exits[index - 1]:
+            raise UsageError(f"List {exit.name} right after the other exits of its size.")
+        if same_lane[-1].cut.position >= exit.cut.position:
+            raise UsageError(
+                f"{exit.name} does not lie deeper than {same_lane[-1].name}. "
+                "List the exits of one size from shallow to deep, each once."
+            )
+    return exits
+
+
+def _parse_exit(backbone: Backbone, name: str, pooling: str) -> Exit:
+    layer, at, side = name.rpartition("@")
+    if not at or name in backbone.layers:
+        return Exit(Lane.native(backbone), backbone.cut(name), pooling)
+    native = min(backbone.size)
+    if not side.isdecimal() or not 0 < int(side) <= native:
+        raise UsageError(f"In {name!r}, the size after @ must be a whole number up to {native}.")
+    exit = Exit(Lane(backbone, backbone.scaled(int(side))), backbone.cut(layer), pooling)
+    if backbone.geometry(exit.lane.size) is None:
+        raise UsageError(
+            f"The backbone cannot run at {side} px, so {name!r} cannot be an exit. "
+            "Try a larger size, or leave the size out."
+        )
+    return exit

@@ -1,0 +1,71 @@
+"""From the tensor at a cut to one float32 vector an image, which is all that a head sees."""
+
+import math
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+import numpy as np
+import onnx_ir as ir
+from numpy.typing import NDArray
+
+from offramp_export.graph.building import Builder
+
+Dimensions = Sequence[int]
+"""Of one image's tensor, channels last: a map's height and width, or its tokens, and channels."""
+
+
+class Pooling(NamedTuple):
+    add: Callable[[Builder, ir.Value, Dimensions], ir.Value]  # it gets float32, channels last
+    width: Callable[[Dimensions], int]
+
+
+def _whole(extent: Dimensions) -> list[NDArray[np.bool_]]:
+    return [np.ones(extent, bool)]
+
+
+def _grid(extent: Dimensions) -> list[NDArray[np.bool_]]:
+    """The whole map and its four quarters, or all the tokens and the class token."""
+    if len(extent) == 1:
+        return [*_whole(extent), np.arange(extent[0]) == 0]
+    if min(extent) == 1:
+        return _whole(extent)
+    firsts = [np.arange(side) < (side + 1) // 2 for side in extent]  # odd sides share their middle
+    rows, columns = ((first, first[::-1]) for first in firsts)
+    return [*_whole(extent), *(np.outer(row, column) for row in rows for column in columns)]
+
+
+def _averages(regions_of: Callable[[Dimensions], list[NDArray[np.bool_]]], roots: bool) -> Pooling:
+    def add(graph: Builder, tensor: ir.Value, dimensions: Dimensions) -> ir.Value:
+        *extent, channels = dimensions
+        masks = np.reshape(regions_of(extent), (-1, math.prod(extent)))
+        weights = graph.constant(masks / masks.sum(axis=1, keepdims=True))
+        positions = graph.op("Reshape", tensor, graph.integers(0, math.prod(extent), channels))
+        pooled = graph.op("Flatten", graph.op("MatMul", weights, positions))
+        return _signed_root(graph, pooled) if roots else pooled
+
+    return Pooling(add, lambda dimensions: len(regions_of(dimensions[:-1])) * dimensions[-1])
+
+
+def _signed_root(graph: Builder, values: ir.Value) -> ir.Value:
+    return graph.op("Mul", graph.op("Sign", values), graph.op("Sqrt", graph.op("Abs", values)))
+
+
+def _logits(graph: Builder, tensor: ir.Value, dimensions: Dimensions) -> ir.Value:
+    """One output stands for two classes."""
+    return graph.op("Mul", tensor, graph.constant([-0.5, 0.5])) if dimensions[0] == 1 else tensor
+
+
+def _logarithms(graph: Builder, tensor: ir.Value, dimensions: Dimensions) -> ir.Value:
+    if dimensions[0] == 1:
+        tensor = graph.op("Concat", graph.op("Sub", graph.constant(1), tensor), tensor, axis=1)
+    return graph.op("Log", graph.op("Max", tensor, graph.constant(1e-20)))
+
+
+POOLINGS = {
+    "grid": _averages(_grid, roots=True),
+    "global-average": _averages(_whole, roots=False),  # the paper's
+    "none": Pooling(lambda graph, tensor, dimensions: graph.op("Flatten", tensor), math.prod),
+    # A classifier's own output becomes logits.
+    "logits": Pooling(_logits, lambda dimensions: max(2, *dimensions)),
+    "probabilities": Pooling(_logarithms, lambda dimensions: max(2, *dimensions)),
+}

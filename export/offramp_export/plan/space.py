@@ -1,0 +1,101 @@
+"""Which exits are candidates, and which may end a plan: searched for, or named by the user."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Collection, Sequence
+from itertools import product
+
+from offramp_export.backbones.backbone import Backbone
+from offramp_export.lanes.exits import Exit, Lane, by_lane
+from offramp_export.plan.candidates import candidate_exits, smaller_lanes
+from offramp_export.plan.job import Job
+
+_REJECTING_DEPTH = 0.8  # a shallower exit can be blind to images of no class
+
+
+class Space(ABC):
+    """Its exits are in FP32. The search decides which also get a faster precision."""
+
+    is_searched: bool
+
+    def __init__(self, job: Job) -> None:
+        self._job = job
+
+    @abstractmethod
+    def main_lane(self, backbone: Backbone) -> list[Exit]:
+        """The exits in the backbone's largest lane, which is where a reference may lie."""
+
+    @abstractmethod
+    def other_lanes(self, backbone: Backbone) -> list[Exit]: ...
+
+    @abstractmethod
+    def references(self, exits: Sequence[Exit]) -> list[Exit]:
+        """Those of some main lanes' exits that could be the reference."""
+
+    @abstractmethod
+    def plans(self, exits: Collection[Exit]) -> list[list[Exit]]:
+        """All the plans that there are of these exits, or none if any choice of them will do."""
+
+    def endings(self, exits: Sequence[Exit]) -> list[Exit]:
+        return self._job.task.endings(exits)
+
+    def convertible(self, exits: Sequence[Exit]) -> list[Exit]:
+        """Those that may run in another precision."""
+        return [exit for exit in exits if exit not in self._job.task.given]
+
+
+class Searched(Space):
+    is_searched = True
+
+    def main_lane(self, backbone: Backbone) -> list[Exit]:
+        given = [exit for exit in self._job.task.given if exit.backbone is backbone]
+        return [*candidate_exits(Lane.native(backbone), self._job.request.pooling), *given]
+
+    def other_lanes(self, backbone: Backbone) -> list[Exit]:
+        request = self._job.request
+        lanes = smaller_lanes(backbone, request.min_size)
+        return [exit for lane in lanes for exit in candidate_exits(lane, request.pooling)]
+
+    def references(self, exits: Sequence[Exit]) -> list[Exit]:
+        return self.endings(exits)
+
+    def endings(self, exits: Sequence[Exit]) -> list[Exit]:
+        if self._job.request.reject_share:
+            exits = [x for x in exits if x.lane.is_native and x.cut.work >= _REJECTING_DEPTH]
+        return super().endings(exits)
+
+    def plans(self, exits: Collection[Exit]) -> list[list[Exit]]:
+        return []
+
+
+class Named(Space):
+    """The user's exits all stay, and the last is the reference. Only precisions are chosen."""
+
+    is_searched = False
+
+    def main_lane(self, backbone: Backbone) -> list[Exit]:
+        own = [exit for exit in self._job.named if exit.backbone is backbone]
+        return [exit for exit in own if exit.lane == own[-1].lane]
+
+    def other_lanes(self, backbone: Backbone) -> list[Exit]:
+        main = self.main_lane(backbone)
+        return [x for x in self._job.named if x.backbone is backbone and x not in main]
+
+    def references(self, exits: Sequence[Exit]) -> list[Exit]:
+        return [exit for exit in exits if exit.in_precision("fp32") == self._job.named[-1]]
+
+    def convertible(self, exits: Sequence[Exit]) -> list[Exit]:
+        """A named lane has one precision, so the exits on the way to a given one stay too."""
+        return [x for x in exits if all(x.lane != given.lane for given in self._job.task.given)]
+
+    def plans(self, exits: Collection[Exit]) -> list[list[Exit]]:
+        named, precisions = self._job.named, sorted({exit.lane.precision for exit in exits})
+        lanes = list(by_lane(named))
+        plans = (
+            [exit.in_precision(chosen[lanes.index(exit.lane)]) for exit in named]
+            for chosen in product(precisions, repeat=len(lanes))
+        )
+        return [plan for plan in plans if all(exit in exits for exit in plan)]
+
+
+def space_of(job: Job) -> Space:
+    return Named(job) if job.named else Searched(job)
