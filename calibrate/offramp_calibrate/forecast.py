@@ -184,9 +184,12 @@ def _deviations(scores: Floats, classes: Integers) -> Floats:
     return np.asarray(picked - picked.mean(axis=1, keepdims=True)).ravel()
 
 
-def usual_margins(scores: Sequence[Floats], reference: Floats) -> Floats:
-    """Each exit's mean margin, in the scale of the reference's scores."""
+def comparable_margins(scores: Sequence[Floats], reference: Floats) -> Floats:
+    """Exits × images, in the scale of the reference's scores."""
     classes = Outcomes.of(reference, "margin", _LEADING).classes
     wanted = _deviations(reference, classes)
-    margins = [Outcomes.of(each, "margin", kept=2).confidence.mean() for each in scores]
-    return np.multiply(margins, [_slope(wanted, _deviations(each, classes)) for each in scores])
+    margins = [
+        Outcomes.of(each, "margin", kept=2).confidence * _slope(wanted, _deviations(each, classes))
+        for each in scores
+    ]
+    return np.reshape(margins, (len(scores), len(reference)))

@@ -7,9 +7,10 @@ from itertools import combinations
 from typing import NamedTuple
 
 import numpy as np
+from scipy.spatial.distance import pdist, squareform
 
 from offramp_calibrate.evidence import RISK, UNKNOWN, Evidence, route
-from offramp_calibrate.forecast import Forecast, Stakes, usual_margins
+from offramp_calibrate.forecast import Forecast, Stakes, comparable_margins
 from offramp_calibrate.losses import LossMeter
 from offramp_calibrate.plans import Candidate, Exits, Plan, Scores, stage_costs
 from offramp_calibrate.rules import Rule
@@ -125,16 +126,17 @@ def _merit(time: float, exits: Exits) -> float:
 
 
 def _shortlist(space: Space, scores: Scores) -> list[Candidate]:
-    """The exits that at most one other beats in both time and mean margin.
+    """The exits that at most one other matches in mean margin at no more cost.
 
-    Rivals of the same cost and quality differ in nothing but luck, so a thousand of them give the
-    search no more to choose from than two would.
+    A lead that is within its standard error does not count. So rivals that differ in nothing but
+    luck give way to the cheapest two, and a thousand give the search no more choice than those.
     """
     end = space.substitute or space.reference
     exits = [exit for exit in space.exits if exit.reach < end.reach and exit is not end]
     times = np.array([exit.time_alone for exit in exits])
-    margins = usual_margins([scores[exit] for exit in exits], scores[space.reference])
-    rivals = (times <= times[:, np.newaxis]) & (margins > margins[:, np.newaxis])
+    margins = comparable_margins([scores[exit] for exit in exits], scores[space.reference])
+    means, errors = margins.mean(axis=1), squareform(pdist(margins)) / margins.shape[1]
+    rivals = (times <= times[:, np.newaxis]) & (means + errors > means[:, np.newaxis])
     kept = [exit for exit, beaten_by in zip(exits, rivals, strict=True) if beaten_by.sum() <= 1]
     return [exit for exit in kept if exit.lane != end.lane or exit.depth < end.depth] + [end]
 
