@@ -2,7 +2,8 @@ PYTHON ?= python3
 # cpu or cuda. Delete .venv when you change it: the two ONNX Runtime wheels overwrite each other.
 RUNTIME ?= cpu
 DEMO := build/solar-cells
-BACKBONE ?= hf://timm/resnet50.a1_in1k
+# Empty for the default set. For several, add --backbone options to ARGS.
+BACKBONE ?=
 DATA ?= $(DEMO)
 OUT ?= model
 ARGS ?=
@@ -17,7 +18,7 @@ export ORT_DISABLE_TELEMETRY ?= 1
 
 export: $(BIN)/uv $(if $(filter $(DEMO),$(DATA)),$(DEMO))
 	@$(INSTALL) --editable '.[$(RUNTIME),$(EXPORT_EXTRAS)]'
-	$(BIN)/offramp export --backbone "$(BACKBONE)" --data "$(DATA)" --out "$(OUT)" $(ARGS)
+	$(BIN)/offramp export $(if $(BACKBONE),--backbone "$(BACKBONE)") --data "$(DATA)" --out "$(OUT)" $(ARGS)
 	@if [ -d "$(DATA)/train" ] && { [ -d "$(DATA)/test" ] || [ -d "$(DATA)/val" ]; }; then \
 		echo; $(BIN)/offramp evaluate "$(OUT)" --data "$(DATA)"; fi
 	@echo; echo 'Try: $(BIN)/offramp predict "$(OUT)"' \

@@ -2,20 +2,18 @@
 
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
-from functools import cache
 from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
 import click
 
-from benchmarks.backbones import backbone_file, keras_spec, preprocess_of
+from benchmarks.backbones import INCEPTION, backbone_specs, keras_spec, preprocess_of
 from benchmarks.results import Results
-from benchmarks.splits import some_classes, split, splits, write_list
+from benchmarks.solar_cells import solar_cells
+from benchmarks.splits import shares_of, some_classes, split, splits, write_list
 from offramp.data.datasets import Dataset, read_dataset
 from offramp.format.metadata import Recipe
-from offramp_export.backbones.preprocessing import make_recipe
-from offramp_export.backbones.sources import load_backbone
-from offramp_export.options import Options, parse_size
+from offramp_export.options import Options
 from offramp_export.pipeline import open_job
 from offramp_export.plan.job import Job
 
@@ -24,8 +22,8 @@ Command = TypeVar("Command", bound=Callable[..., Any])
 
 class Case(NamedTuple):
     data: str  # the option that gives its folder
-    each: int  # training images a class
-    backbone: str
+    each: int | float  # training images a class, or their share of it
+    backbone: str  # as `backbone_specs` takes it
     exits: str | None = None
     size: int | None = None  # in place of the backbone's own
     classes: int | None = None  # drawn at random, in place of all
@@ -40,12 +38,11 @@ class Workshop:
         self.work, self.data, self.results = work, data, Results(work)
 
     def split(self, case: Case, seed: int) -> tuple[Dataset, Dataset]:
-        folder = self.data[case.data]
-        if folder is None:
-            raise click.UsageError(f"This needs --{case.data}.")
-        dataset = some_classes(read_dataset(folder, "fit"), case.classes)
-        recipe = _recipe(case.backbone, case.size, self.work)
-        train, test = splits(dataset, case.each, seed + 1, recipe)[-1]
+        dataset = some_classes(self._dataset(case.data), case.classes)
+        side = case.size or (299 if case.backbone == INCEPTION else 224)
+        recipe = Recipe(side, side, (0,), (1,))  # only its size matters here
+        each = case.each if isinstance(case.each, int) else shares_of(dataset, case.each)
+        train, test = splits(dataset, each, seed + 1, recipe)[-1]
         return train, split(test, case.tested, seed)[0] if case.tested else test
 
     @contextmanager
@@ -54,17 +51,18 @@ class Workshop:
         train, test = self.split(case, seed)
         write_list(test, self.work / f"{name}-{seed}.test.csv")
         listed = write_list(train, self.work / f"{name}-{seed}.train.csv")
-        spec = (keras_spec if case.fine_tune else backbone_file)(case.backbone, self.work)
+        spec = (keras_spec if case.fine_tune else backbone_specs)(case.backbone, self.work)
         more |= {"exits": case.exits, "input_size": case.size, "fine_tune": case.fine_tune}
         options = Options(preprocess=preprocess_of(case.backbone), device="cpu", **more)
         with open_job(spec, listed, options) as job:
             yield job, test
 
-
-@cache
-def _recipe(backbone: str, size: int | None, work: Path) -> Recipe:
-    loaded = load_backbone(backbone_file(backbone, work), parse_size(size))
-    return make_recipe(loaded, preprocess_of(backbone))
+    def _dataset(self, name: str) -> Dataset:
+        if name == "cells":
+            return solar_cells()
+        if (folder := self.data[name]) is None:
+            raise click.UsageError(f"This needs --{name}.")
+        return read_dataset(folder, "fit")
 
 
 def workshop_options(command: Command) -> Command:

@@ -2,18 +2,17 @@
 
 import shutil
 import sys
-from collections import Counter
 from pathlib import Path
 
 from benchmarks.solar_cells import solar_cells
-from benchmarks.splits import split
+from benchmarks.splits import shares_of, split
 
-_TRAINING_SHARE = 0.4
+TRAINING_SHARE = 0.4
 
 
 def main(folder: Path) -> None:
     cells = solar_cells()
-    each = {name: round(_TRAINING_SHARE * count) for name, count in Counter(cells.labels).items()}
+    each = shares_of(cells, TRAINING_SHARE)
     for name, part in zip(("train", "test"), split(cells, each, seed=0), strict=True):
         for path, label in zip(part.paths, part.labels, strict=True):
             (folder / name / label).mkdir(parents=True, exist_ok=True)

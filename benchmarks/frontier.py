@@ -1,102 +1,132 @@
-"""The README's plot: accuracy against time for ResNet-50 on Caltech-101, beside its peers.
+"""The README's plot: accuracy against time on Caltech-101, beside whole networks of every size.
 
-Here the peers have real heads, fitted as Offramp's are, and all answer the same test images.
+All have heads of one kind, answer the same test images, and take turns in one run. A peer's
+accuracy is kept in the work folder, so a run that was stopped goes on where it was.
 """
 
-import shutil
-import tempfile
+from collections.abc import Sequence
 from pathlib import Path
 
 import click
 import numpy as np
-import onnx
 from matplotlib.figure import Figure
 
 import offramp
-from benchmarks.cases import Workshop, workshop_options
-from benchmarks.interfaces.fixtures import Fixtures
-from benchmarks.peers import Classify, openvino_latency, quantise_for_openvino, race
+from benchmarks import headline
+from benchmarks.cases import Case, Workshop, split_option, workshop_options
+from benchmarks.peers import PEER_IMAGES, race
 from benchmarks.results import Result
-from benchmarks.splits import shuffled, subset
-from offramp.data.datasets import read_dataset
-from offramp.format.folder import stage_path
+from benchmarks.splits import shuffled
+from benchmarks.whole_networks import NETWORKS, Peer, accuracy_of, whole_networks
+from offramp.data.datasets import Dataset
 from offramp.images.reading import read_image
+from offramp.terminal import print_table
 from offramp_calibrate.evaluation import macro_accuracy
-from offramp_calibrate.recalibration import calibrate
 from offramp_calibrate.samples import class_numbers
+from offramp_export.plan.job import Job
 
-_ALPHAS = (0.01, 0.02, 0.04)
-_IMAGES = 1500
-
-
-def _labeller(folder: Path) -> Classify:
-    model = offramp.load(folder, "cpu")
-    return lambda image: model.classes.index(str(model.predict(image).label))
+_MODELS = {"default": "the default set", "pair": "MobileNetV4-small + ResNet-50"}
+_PEERS = Case("caltech", 30, "+".join(NETWORKS), tested=15)
+_MARKERS = {"ORT FP32": "s", "ORT INT8": "o", "OpenVINO INT8": "^"}
 
 
-def measure(fixtures: Fixtures, scratch: Path) -> Result:
-    whole, model = fixtures.whole_model("fp32"), offramp.load(fixtures.model, "cpu")
-    train = shuffled(read_dataset(fixtures.model.with_suffix(".train.csv"), "fit"))
-    graph = onnx.load(stage_path(whole, 1))
-    graph.graph.input[0].type.tensor_type.shape.dim[0].dim_value = 1
-    samples = [read_image(path, model.recipe.size) for path in train.paths[:100]]
-    quantised = quantise_for_openvino(graph.SerializeToString(), samples, whole.with_suffix(".xml"))
-    entrants = {
-        "ONNX Runtime FP32": _labeller(whole),
-        "ONNX Runtime INT8": _labeller(fixtures.whole_model("int8")),
-        "OpenVINO INT8": openvino_latency(quantised),
-    }
-    for alpha in _ALPHAS:
-        copy = shutil.copytree(fixtures.model, scratch / str(alpha))
-        calibrate(copy, alpha)
-        entrants[f"alpha {alpha}"] = _labeller(copy)
+def measure(shop: Workshop, seeds: Sequence[int]) -> Result:
+    """Each entrant's mean milliseconds and macro accuracy over the splits."""
+    for name, seed in ((name, seed) for name in _MODELS for seed in seeds):
+        if not (shop.work / f"{name}-{seed}").exists():
+            headline.measure(shop, name, headline.CASES[name], seed)
+    splits = {seed: shop.split(_PEERS, seed) for seed in seeds}
+    with shop.open(_PEERS, seeds[0], "frontier") as (job, _):
+        peers = list(whole_networks(job, shop.work))
+        points = {x.name: {"macro": _accuracy(shop, job, x, splits)} for x in peers}
+        variants = {name: each for peer in peers for name, each in peer.variants().items()}
 
-    test = subset(fixtures.test, _evenly_by_class(fixtures.test.labels))
-    images = [read_image(path, model.recipe.size) for path in test.paths]
-    times, answers = race({name: (each, images) for name, each in entrants.items()})
-    labels = class_numbers(test.labels, model.classes)
-    return {
-        name: {"ms": times[name], "macro": macro_accuracy(labels, np.array(answers[name]))}
-        for name in entrants
-    }
+    tests = {seed: shuffled(test) for seed, (_, test) in splits.items()}
+    images = {seed: [read_image(x, (224, 224)) for x in test.paths] for seed, test in tests.items()}
+    entrants = {name: (each, images[seeds[0]][:PEER_IMAGES]) for name, each in variants.items()}
+    models = {f"{name}-{seed}": seed for name in _MODELS for seed in seeds}
+    entrants |= {x: (offramp.load(shop.work / x, "cpu").predict, images[models[x]]) for x in models}
+    times, answers = race(entrants)
+
+    for peer in peers:
+        points[peer.name]["ms"] = times[peer.name]
+    for name, label in _MODELS.items():
+        macros = [_macro(tests[seed], answers[f"{name}-{seed}"]) for seed in seeds]
+        milliseconds = np.mean([times[f"{name}-{seed}"] for seed in seeds])
+        points[f"{label}, Offramp"] = {"macro": float(np.mean(macros)), "ms": float(milliseconds)}
+    return points
 
 
-def _evenly_by_class(labels: list[str]) -> list[int]:
-    """Macro accuracy is steadiest on as many images of each class as there are."""
-    turns = [labels[:row].count(label) for row, label in enumerate(labels)]
-    return sorted(np.argsort(turns, kind="stable")[:_IMAGES].tolist())
+def _accuracy(
+    shop: Workshop, job: Job, peer: Peer, splits: dict[int, tuple[Dataset, Dataset]]
+) -> float:
+    key = f"peer {peer.name}"
+    if missing := [seed for seed in splits if not shop.results.get(key, seed)]:
+        parts = {x: [job.networks.pixels.read(each) for each in splits[x]] for x in missing}
+        pictures = {each.hash: each for pair in parts.values() for part in pair for each in part}
+        rows = {digest: row for row, digest in enumerate(pictures)}
+        labels = class_numbers([each.label for each in pictures.values()], job.task.classes)
+        features = peer.features(list(pictures.values()))
+        for seed, pair in parts.items():
+            train, test = (np.array([rows[each.hash] for each in part]) for part in pair)
+            shop.results.put(key, seed, {"macro": accuracy_of(features, labels, train, test)})
+    return float(np.mean([(shop.results.get(key, seed) or {})["macro"] for seed in splits]))
+
+
+def _macro(test: Dataset, predictions: Sequence[offramp.Prediction]) -> float:
+    given = class_numbers([each.label for each in predictions], test.classes)
+    return macro_accuracy(class_numbers(test.labels, test.classes), given)
 
 
 def plot(points: Result) -> Figure:
-    figure = Figure((7, 3), layout="constrained")
+    figure = Figure((9, 4.4), layout="constrained")
     axes = figure.subplots()
-    ours = [name for name in points if name.startswith("alpha")]
-    for names, style, colour, label in (
-        (ours, "o-", "#0b6bcb", "Offramp"),
-        ([name for name in points if name not in ours], "s", "#666666", "the whole network"),
-    ):
-        places = [(points[name]["ms"], 100 * points[name]["macro"]) for name in names]
-        axes.plot(*zip(*places, strict=True), style, color=colour, label=label)
-        for name, place in zip(names, places, strict=True):
-            axes.annotate(name, place, (7, -3), textcoords="offset points", color=colour)
-    axes.set(xlabel="ms an image (batch 1, CPU)", ylabel="macro accuracy, %")
-    axes.margins(y=0.2)
-    axes.set_xlim(0, 1.4 * max(point["ms"] for point in points.values()))
+    colours: dict[str, str] = {}
+    for name, point in points.items():
+        network, _, runtime = name.rpartition(", ")
+        place = point["ms"], 100 * point["macro"]
+        if runtime == "Offramp":
+            axes.plot(*place, "*", color="black", markersize=15)
+            axes.annotate(
+                f"Offramp: {network}",
+                place,
+                (0, 10),
+                textcoords="offset points",
+                ha="center",
+                weight="bold",
+                size=8,
+            )
+            continue
+        is_new = network not in colours
+        colour = colours.setdefault(network, f"C{len(colours)}")
+        axes.plot(*place, _MARKERS[runtime], color=colour)
+        if is_new:
+            axes.plot([], [], color=colour, linewidth=6, label=network)
+    for runtime, marker in _MARKERS.items():
+        axes.plot([], [], marker, color="grey", label=runtime)
+    axes.set(xscale="log", xlabel="ms an image (batch 1, two CPU cores)")
+    axes.set(ylabel="macro accuracy on Caltech-101, %")
+    axes.set_xticks(ticks := [0.3, 0.5, 1, 2, 5, 10, 20, 40], list(map(str, ticks)))
     axes.spines[["top", "right"]].set_visible(False)
-    axes.legend(frameon=False, title="ResNet-50 on Caltech-101", alignment="left")
+    axes.grid(alpha=0.25)
+    figure.legend(
+        loc="outside right center", frameon=False, title="whole networks", alignment="left"
+    )
     return figure
 
 
 @click.command(help=__doc__)
 @click.option("--out", type=Path, default=Path("build/frontier.png"))
+@split_option
 @workshop_options
-def main(out: Path, work: Path, **data: str | None) -> None:
+def main(out: Path, seeds: tuple[int, ...], work: Path, **data: str | None) -> None:
     shop = Workshop(work, data)
-    with tempfile.TemporaryDirectory() as scratch:
-        points = measure(Fixtures(shop), Path(scratch))
+    points = measure(shop, seeds)
     shop.results.put("frontier", 0, points)
+    rows = [[name, f"{x['macro']:.2%}", f"{x['ms']:.2f}"] for name, x in points.items()]
+    print_table(["", "macro accuracy", "ms"], rows)
     out.parent.mkdir(parents=True, exist_ok=True)
-    plot(points).savefig(out, dpi=130)
+    plot(points).savefig(out, dpi=120)
 
 
 if __name__ == "__main__":

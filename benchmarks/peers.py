@@ -1,12 +1,11 @@
 """What a user would run instead of a cascade: the whole network with a linear head.
 
-Peers are only timed, so their heads hold no fitted weights. Each goes from a decoded image to a
-label, at batch 1.
+Each goes from a decoded image to a label, at batch 1. A head's time does not depend on its weights,
+so these are random; a peer also gives its features, from which its accuracy can be measured.
 """
 
 import time
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -27,21 +26,26 @@ Pixels = NDArray[np.uint8]
 Classify = Callable[[Pixels], object]
 Entrants = Mapping[str, tuple[Classify, Sequence[Pixels]]]
 
-PEER_IMAGES = 24  # a whole network takes as long on one image as on another
+AROUND = "around/"  # how the names of the nodes that are not the backbone's start
+PEER_IMAGES = 36  # a whole network takes as long on one image as on another
 _SETTLING_SECONDS = 0.1  # for the last contender's threads to stop spinning
 
 
 def network_graph(networks: Networks, exit: Exit, class_count: int) -> bytes:
-    graph, exit = (
-        Slice(networks.of(exit.lane), exit.lane.size),
-        replace(exit, pooling="global-average"),
-    )
+    network = networks.of(exit.lane)
+    graph = Slice(network, exit.lane.size)
+    features = graph.features(exit.cut, exit.pooling)
     weights = graph.constant(np.random.default_rng(0).normal(size=(class_count, exit.width)))
-    scores = graph.op(
-        "Gemm", graph.features(exit.cut, exit.pooling), weights, transB=1, name=SCORES
-    )
+    scores = graph.op("Gemm", features, weights, transB=1, name=SCORES)
     typed(graph.inputs[0], np.uint8, [1, *networks.pixels.size, 3])
-    return serialised(graph.giving([typed(scores, np.float32, [1, class_count])]))
+    outputs = [
+        typed(scores, np.float32, [1, class_count]),
+        typed(features, np.float32, [1, exit.width]),
+    ]
+    model, own = graph.giving(outputs), {node.name for node in network.model.graph}
+    for node in (node for node in model.graph if node.name not in own):
+        node.name = f"{AROUND}{node.name}"
+    return serialised(model)
 
 
 def onnx_runtime(graph: bytes, name: str, threads: int | None = None) -> dict[str, Classify]:
@@ -59,14 +63,23 @@ def onnx_runtime(graph: bytes, name: str, threads: int | None = None) -> dict[st
     return {key: classifier(session) for key, session in sessions.items()}
 
 
-def quantise_for_openvino(graph: bytes, images: Sequence[Pixels], saved: Path) -> Path:
+def quantise_for_openvino(
+    graph: bytes, images: Sequence[Pixels], saved: Path, is_transformer: bool = False
+) -> Path:
+    """Only the backbone is quantised, and not what Offramp puts before and after it."""
     import nncf
     import openvino
 
     if not saved.exists():
         samples = nncf.Dataset([image[np.newaxis] for image in images])
         model = openvino.Core().read_model(graph)
-        quantised = nncf.quantize(model, samples, subset_size=len(images))
+        quantised = nncf.quantize(
+            model,
+            samples,
+            subset_size=len(images),
+            model_type=nncf.ModelType.TRANSFORMER if is_transformer else None,
+            ignored_scope=nncf.IgnoredScope(patterns=[f"{AROUND}.*"], validate=False),
+        )
         openvino.save_model(quantised, saved, compress_to_fp16=False)
     return saved
 

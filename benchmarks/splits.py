@@ -1,6 +1,7 @@
 """Seeded splits of a data set: so many training images a class, and the rest for test."""
 
 import csv
+from collections import Counter
 from collections.abc import Collection, Iterable, Mapping
 from pathlib import Path
 
@@ -31,6 +32,10 @@ def split(
         rows.sort(key=lambda row: (units[row] not in first, turns[units[row]]))
         trains[rows[: each if isinstance(each, int) else each[name]]] = True
     return subset(dataset, np.flatnonzero(trains)), subset(dataset, np.flatnonzero(~trains))
+
+
+def shares_of(dataset: Dataset, share: float) -> dict[str, int]:
+    return {name: round(share * count) for name, count in Counter(dataset.labels).items()}
 
 
 def splits(

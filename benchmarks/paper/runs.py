@@ -60,7 +60,7 @@ def measure(run: Run, job: Job, test: Sequence[Picture], timed: bool) -> Result:
     """Accuracy is from the features that every export checks its stages against."""
     rule = next(iter(run.rules), None)
     request = Options(method="paper", head=run.head, rule=rule, scaling=run.scaling).request
-    named = parse_exits(job.backbones[0], run.only or [x.name for x in job.named], request.pooling)
+    named = parse_exits(job.backbones, run.only or [x.name for x in job.named], request.poolings[0])
     job = replace(job, request=request, named=named)
     # With no rule there are no thresholds, so the half-fits may as well be quick ones.
     choice = choose_as_paper(job if rule else replace(job, request=replace(request, head=LS_SVM)))

@@ -71,12 +71,16 @@ def exports(folder: str, name: str, draws: int, seed: int, work: Path) -> Iterat
         alpha=path.alpha, input_size=_SIDE, precision="fp32", device="cpu", **path.options
     )
     listed = write_list(copies, work / f"{name}.csv", path.names_groups)
-    with load(str(backbone_file(_BACKBONE, work)), listed, options) as job:
+    with load([str(backbone_file(_BACKBONE, work))], listed, options) as job:
         pictures, originals = job.split.pictures, job.networks.pixels.read(photos)
         space, (backbone,), classes = space_of(job), job.backbones, job.task.classes
-        exits = [*space.main_lane(backbone), *space.other_lanes(backbone)]
+        lanes = (space.main_lane, space.other_lanes)
+        exits = [
+            x for of in lanes for pooling in job.request.poolings for x in of(backbone, pooling)
+        ]
         job.features.extract(exits, [*pictures, *originals])
-        job = replace(job, profile=time_exits(job.networks, exits, len(classes), job.device))
+        timed = [exit for exit in exits if exit.pooling == job.request.poolings[0]]
+        job = replace(job, profile=time_exits(job.networks, timed, len(classes), job.device))
         source = dict(zip((each.absolute() for each in copies.paths), copies.groups, strict=True))
         for number in track(range(draws), "Draws", draws):
             order = np.random.default_rng([seed, number]).permutation(len(originals))

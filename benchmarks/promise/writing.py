@@ -7,36 +7,31 @@ from typing import Any
 import numpy as np
 
 from offramp.files import writing
+from offramp_export.backbones.sources import short_name
 from offramp_export.options import Options
 from offramp_export.pipeline import open_job
+from offramp_export.plan.costs import costs_of, profile_for
 from offramp_export.plan.panel import Panel
-from offramp_export.plan.search import exit_costs, screen
+from offramp_export.plan.survey import survey
 
 
 def write_scores(path: Path, specs: Sequence[str], data: str, options: Options) -> None:
     """The exits are those that an export would screen. Give the strongest backbone last."""
-    exits: list[dict[str, Any]] = []
-    files = []
-    for spec in specs:
-        with open_job(spec, data, options) as job:
-            panel = Panel(job, job.split)
-            scored = screen(job, panel)
-            costs = exit_costs(job, list(scored))
-        files.append([picture.path for picture in job.split.pictures])
-        if files[-1] != files[0]:
-            raise ValueError(f"At the size of {spec}, other images are copies of each other.")
-        exits += [
-            {
-                "scores": each.scores,
-                "backbone": Path(spec).name.removesuffix(".onnx"),
-                "size": min(exit.lane.size),
-                "precision": exit.lane.precision,
-                "depth": exit.cut.position,
-                "reach": costs[exit].reach,
-                "toll": costs[exit].overhead,
-            }
-            for exit, each in scored.items()
-        ]
+    with open_job(specs, data, options) as job:
+        scores = survey(Panel(job, job.split), options.alpha).scores
+        costs = costs_of(job, profile_for(job, list(scores)), scores)
+    exits = [
+        {
+            "scores": scores[exit].scores,
+            "backbone": short_name(exit.backbone.name),
+            "size": min(exit.lane.size),
+            "precision": exit.lane.precision,
+            "depth": exit.cut.position,
+            "reach": costs[exit].reach,
+            "toll": costs[exit].overhead,
+        }
+        for exit in sorted(scores, key=lambda exit: job.backbones.index(exit.backbone))
+    ]
     arrays: dict[str, Any] = {name: np.array([each[name] for each in exits]) for name in exits[0]}
     step = np.abs(arrays["scores"]).max() / np.iinfo(np.int16).max
     arrays["scores"] = np.round(arrays["scores"] / step).astype(np.int16)

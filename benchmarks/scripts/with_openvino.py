@@ -15,7 +15,7 @@ model = openvino.Core().compile_model(sys.argv[1], "CPU", settings)
 size = tuple(model.input().shape)[2:0:-1]
 queue = openvino.AsyncInferQueue(model, 2 * model.get_property("OPTIMAL_NUMBER_OF_INFER_REQUESTS"))
 queue.set_callback(
-    lambda done, path: print(path, done.get_output_tensor().data.argmax(), flush=True)
+    lambda done, path: print(path, done.get_output_tensor(0).data.argmax(), flush=True)
 )
 for path in sorted(Path(sys.argv[2]).iterdir()):
     with Image.open(path) as image:

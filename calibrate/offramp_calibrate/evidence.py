@@ -57,6 +57,12 @@ class Outcomes:
             confidence = CONFIDENCES[confidence](scores, ranked)
         return cls(order, ranked, others, confidence)
 
+    @classmethod
+    def certain(cls, answers: Integers) -> "Outcomes":
+        """Those of an exit that gives these answers, and no scores to speak of."""
+        ones = np.ones(len(answers))
+        return cls(answers[:, np.newaxis], ones[:, np.newaxis], 0 * ones, ones)
+
     @cached_property
     def answers(self) -> Integers:
         return self.classes[:, 0].copy()

@@ -36,7 +36,8 @@ def leave_group_out(
     gram = scaled @ scaled.T if wide else scaled.T @ scaled
     sizes = np.bincount(groups)
     alone = sizes[groups] == 1
-    members = [np.flatnonzero(groups == group) for group in np.flatnonzero(sizes > 1)]
+    by_group = np.split(np.argsort(groups, kind="stable"), np.cumsum(sizes)[:-1])
+    members = [rows for rows in by_group if len(rows) > 1]
 
     for penalty in penalties:
         factor = _inverse_factor(gram, penalty)
@@ -44,7 +45,8 @@ def leave_group_out(
             factor = factor.T * np.sqrt(penalty, dtype=factor.dtype)
             residuals, identity, sign = factor @ (factor.T @ wanted), 0, 1
         else:  # I − H = I − F Fᵀ − c cᵀ
-            factor = scaled @ factor.T
+            (triangular_product,) = linalg.get_blas_funcs(["trmm"], [factor])  # half the work
+            factor = triangular_product(1, factor, scaled.T, lower=True).T
             residuals, identity, sign = wanted - factor @ (factor.T @ wanted), 1, -1
         diagonal = identity + sign * np.einsum("ij,ij->i", factor, factor) - constant[:, 0] ** 2
         residuals[alone] /= diagonal[alone, np.newaxis]

@@ -19,7 +19,7 @@ MOST_EXITS = 6
 _LEAST_GAIN = 1.01  # from one more exit; less is within the noise of timings and of the search
 _FALLBACK_RISK = 0.01  # where two plans are tested, they share the risk
 _BOLD_RISK = RISK - _FALLBACK_RISK
-_LAST_RESORT = 3  # the search is told that falling back on a substitute is this many times slower
+_LAST_RESORT = 3  # the search is told that a substitute, or no plan, is this many times slower
 
 
 class Space(NamedTuple):
@@ -31,6 +31,14 @@ class Space(NamedTuple):
     endings: Collection[Candidate] | None = None  # the exits that may end a plan, if not all may
     # Where the reference may not run, this takes its place if no plan can be held against it.
     substitute: Candidate | None = None
+    limit: float = math.inf  # on the time of an image that takes every stage
+
+    def allows(self, exits: Sequence[Candidate]) -> bool:
+        return sum(stage_costs(exits)) <= self.limit
+
+
+class NoPlan(Exception):
+    """None within the limit on its time keeps alpha."""
 
 
 class Planner(NamedTuple):
@@ -41,6 +49,7 @@ class Planner(NamedTuple):
     def propose(self, images: Evidence, scores: Scores, worth: float | None = None) -> list[Plan]:
         """A plan that ends in the reference, and before it a bolder one that does not, if any.
 
+        There is no plan at all if none is within the limit.
         `worth` is that of the images that will test them, if those are more than these.
         """
         space, safe_end = self.space, self.space.substitute or self.space.reference
@@ -50,37 +59,38 @@ class Planner(NamedTuple):
         forecast = cache(lambda reference: Forecast(scores, exits, reference, stakes))
 
         def safe_time(plan: Exits, risk: float = RISK) -> float:
-            if plan[-1] is not safe_end:
+            if plan[-1] is not safe_end or not space.allows(plan):
                 return math.inf
             return forecast(safe_end).mean_time(plan, risk, safe_end.time_alone)
 
         safe = self._fastest(safe_time, [(safe_end,)], exits)
         failure = safe_time(safe, _FALLBACK_RISK)
-        if space.substitute:
+        has_fallback = space.allows(safe)
+        bold_risk = _BOLD_RISK if has_fallback else RISK
+        if space.substitute or not has_fallback:
             failure = _LAST_RESORT * sum(stage_costs(safe))
 
         def bold_time(plan: Exits) -> float:
-            if plan[-1] is space.reference or plan[-1] not in (space.endings or exits):
+            may_end = plan[-1] is not space.reference and plan[-1] in (space.endings or exits)
+            if not (may_end and space.allows(plan)):
                 return math.inf
-            return forecast(space.reference).mean_time(plan, _BOLD_RISK, failure)
+            return forecast(space.reference).mean_time(plan, bold_risk, failure)
 
         bold = self._fastest(bold_time, [safe, safe[:-1] or safe, *((x,) for x in exits)], exits)
+        bolder = Plan(bold, forecast(space.reference).blends(bold), space.reference, bold_risk)
+        if not has_fallback:
+            return [bolder] if bold_time(bold) < math.inf else []
         fallback = Plan(safe, forecast(safe_end).blends(safe), safe_end)
         if space.substitute:
             is_worth_testing = bold_time(bold) * _LEAST_GAIN < failure
         else:
             is_worth_testing = _merit(bold_time(bold), bold) < _merit(safe_time(safe), safe)
-        if not is_worth_testing:
-            return [fallback]
-        return [
-            Plan(bold, forecast(space.reference).blends(bold), space.reference, _BOLD_RISK),
-            fallback._replace(risk=_FALLBACK_RISK),
-        ]
+        return [bolder, fallback._replace(risk=_FALLBACK_RISK)] if is_worth_testing else [fallback]
 
     def settle(
         self, proposed: Sequence[Plan], images: Evidence, scores: Scores
     ) -> tuple[Plan, Evidence]:
-        """The fastest of the proposals that the rule accepts, with its evidence."""
+        """The fastest of the proposals that the rule accepts, with its evidence, or `NoPlan`."""
         accepted = []
         for plan in self._with_variants(proposed):
             evidence = plan.evidence(images, scores, self.rule.confidence)
@@ -92,11 +102,13 @@ class Planner(NamedTuple):
                 time = plan.mean_time(route(evidence.exits, thresholds)[0])
                 merit = _merit(time, plan.exits)
                 accepted.append(((plan.reference is self.space.substitute, merit), plan, evidence))
+        if not accepted:
+            raise NoPlan
         return min(accepted, key=lambda each: each[0])[1:]
 
     def _with_variants(self, proposed: Sequence[Plan]) -> Iterator[Plan]:
         yield from proposed
-        if self.space.named:
+        if self.space.named or not proposed or proposed[-1].exits[-1] is not proposed[-1].reference:
             return
         safe = proposed[-1]
         yield Plan(safe.exits[-1:], [0], safe.reference)

@@ -1,28 +1,37 @@
 """`offramp export`, `offramp exits` and `offramp kit`."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
 import click
 
 from offramp.options import Command, device_options
-from offramp.terminal import print_model, print_table
+from offramp.terminal import print_menu, print_model, print_table
+from offramp_export.backbones.backbone import Backbone
 from offramp_export.backbones.cuts import LAST
-from offramp_export.backbones.sources import load_backbone
-from offramp_export.options import CHOICES, Options, parse_size
+from offramp_export.lanes.cache import open_cache
+from offramp_export.loading import open_backbones, specs_of
+from offramp_export.options import CHOICES, Options, SizeSpec
 from offramp_export.pipeline import export
 from offramp_export.write.kit import write_kit
 
 _backbone = click.option(
     "--backbone",
-    required=True,
+    "backbones",
+    multiple=True,
     metavar="SPEC",
-    help="An .onnx, .keras or .h5 file, a SavedModel, keras:APPLICATION or hf://OWNER/PRESET.",
+    help="An .onnx, .keras or .h5 file, a SavedModel, keras:APPLICATION or hf://OWNER/PRESET. "
+    "Repeat it to mix several.  [default: a set of small and strong ones]",
 )
-_input_size = click.option(
-    "--input-size", metavar="N|HxW", help="The native size, if the backbone does not fix one."
-)
+
+
+def _each(flag: str, **settings: Any) -> Callable[[Command], Command]:
+    """An option that is given once for all backbone files, or once for each."""
+    return click.option(flag, multiple=True, callback=lambda _, __, x: list(x), **settings)
+
+
+_input_size = _each("--input-size", metavar="N|HxW", help="The native size, if it is not fixed.")
 
 
 def _choice(name: str, help: str) -> Callable[[Command], Command]:
@@ -39,6 +48,7 @@ def _numbers(text: str) -> list[float]:
 @click.option("--data", metavar="DATA", help="A folder of class folders, or a CSV list.")
 @click.option("--out", required=True, metavar="MODEL", help="The folder to write.")
 @click.option("--alpha", default=Options.alpha, help="The accuracy it may lose; 0.01 is a point.")
+@click.option("--max-ms", type=float, metavar="T", help="The most that the slowest image may take.")
 @click.option("--exits", metavar="A@112,B,last", help="Use these exits instead of searching.")
 @click.option("--unlabelled", metavar="FOLDER", help="More images, to set thresholds on.")
 @_choice("method", "A preset for the head, the rule, the precision and the features.")
@@ -46,6 +56,7 @@ def _numbers(text: str) -> list[float]:
 @click.option("--threshold", type=float, help="One for every exit, with fixed, branchynet or cdl.")
 @_choice("head", "The classifier at each exit.  [default: the method's]")
 @_choice("precision", "auto keeps INT8 or FP16 only where it is faster and fits alpha.")
+@_choice("pooling", "Of the features.  [default: chosen from the images]")
 @_choice("scaling", "Of the features, with --method paper.  [default: standard-l2]")
 @click.option("--reject", is_flag=True, help="Give no label to an image that passes no threshold.")
 @click.option(
@@ -61,35 +72,47 @@ def _numbers(text: str) -> list[float]:
 @click.option("--seed", default=Options.seed, help="For folds and samples.")
 @click.option("--keep-head", is_flag=True, help="Reproduce the backbone's own classifier.")
 @click.option("--classes", metavar="FILE", help="Its class names, one a line.")
-@_choice("preprocess", "How a file's input is normalised. A named backbone brings its own.")
-@click.option("--mean", type=_numbers, metavar="A,B,C", help="Or your own, for pixels in 0..255.")
-@click.option("--std", type=_numbers, metavar="A,B,C", help="Goes with --mean.")
-@_choice("channel_order", "The order that the backbone takes.  [default: the preprocessing's]")
+@_each(
+    "--preprocess",
+    type=click.Choice(CHOICES["preprocess"]),
+    help="How a file's input is normalised: once for all files, or once for each. "
+    "A named backbone brings its own.",
+)
+@_each("--mean", type=_numbers, metavar="A,B,C", help="Or your own, for pixels in 0..255.")
+@_each("--std", type=_numbers, metavar="A,B,C", help="Goes with --mean.")
+@_each(
+    "--channel-order",
+    type=click.Choice(CHOICES["channel_order"]),
+    help="The order that the backbone takes.  [default: the preprocessing's]",
+)
 @_choice("fit", "How a picture takes the input's shape.")
 @_input_size
 @device_options(planning=True)
 @click.option(
     "--profile", metavar="FILE", help="Plan for the machine that `offramp profile` timed."
 )
-def export_command(backbone: str, data: str | None, out: str, **settings: Any) -> None:
-    """Make an early-exit model from a backbone and images."""
-    print_model(export(backbone, data, out, **settings))
+def export_command(backbones: Sequence[str], data: str | None, out: str, **settings: Any) -> None:
+    """Make an early-exit model from backbones and images."""
+    stages = export(backbones, data, out, **settings)
+    print_model(stages)
+    if stages[0].origin.menu:
+        print_menu(stages[0].origin.menu)
 
 
 @click.command("exits")
 @_backbone
 @_input_size
-def exits_command(backbone: str, input_size: str | None) -> None:
+def exits_command(backbones: Sequence[str], input_size: list[SizeSpec]) -> None:
     """List where a backbone can be cut, and the share of its work before each cut."""
-    cuts = load_backbone(backbone, parse_size(input_size)).cuts
     rows = [
         [
-            cut.name,
+            backbone.prefix + cut.name,
             f"{cut.work:.1%}",
             " × ".join(map(str, cut.shape)),
-            LAST if cut is cuts[-1] else "",
+            backbone.prefix + LAST if cut is backbone.cuts[-1] else "",
         ]
-        for cut in cuts
+        for backbone in _opened(backbones, input_size)
+        for cut in backbone.cuts
     ]
     print_table(["exit", "work before", "shape", "also called"], rows)
 
@@ -98,6 +121,12 @@ def exits_command(backbone: str, input_size: str | None) -> None:
 @_backbone
 @click.option("--out", required=True, type=Path, metavar="KIT", help="The folder to write.")
 @_input_size
-def kit_command(backbone: str, out: Path, input_size: str | None) -> None:
-    """Write a backbone's parts, for `offramp profile` to time on another machine."""
-    write_kit(load_backbone(backbone, parse_size(input_size)), out)
+def kit_command(backbones: Sequence[str], out: Path, input_size: list[SizeSpec]) -> None:
+    """Write backbones' parts, for `offramp profile` to time on another machine."""
+    write_kit(_opened(backbones, input_size), out)
+
+
+def _opened(specs: Sequence[str], input_size: list[SizeSpec]) -> list[Backbone]:
+    options = Options(input_size=input_size)
+    with open_cache() as cache:
+        return open_backbones(specs_of(specs, options), options, cache)

@@ -3,7 +3,7 @@
 import logging
 import os
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from pathlib import Path
 
@@ -13,35 +13,48 @@ from offramp.data.datasets import read_dataset
 from offramp.devices.choosing import choose_device
 from offramp.errors import DataError, UsageError
 from offramp_export.backbones.backbone import Backbone
-from offramp_export.backbones.preprocessing import make_recipe
-from offramp_export.backbones.sources import load_backbone, tuner_for
-from offramp_export.lanes.cache import open_cache
-from offramp_export.lanes.exits import Exit, Lane
+from offramp_export.backbones.preprocessing import at_one_size, make_recipe
+from offramp_export.backbones.sources import DEFAULT_BACKBONES, load_backbones, tuner_for
+from offramp_export.lanes.cache import Cache, open_cache
+from offramp_export.lanes.exits import Exit
 from offramp_export.lanes.features import Features
 from offramp_export.lanes.naming import parse_exits
 from offramp_export.lanes.networks import Networks
 from offramp_export.lanes.pixels import open_pixel_store
 from offramp_export.options import Options, parse_size
-from offramp_export.plan.candidates import candidate_exits, spaced_exits
+from offramp_export.plan.candidates import spaced_exits
 from offramp_export.plan.job import Job
 from offramp_export.plan.split import Split
 from offramp_export.plan.task import Imitation, Labelling, Task
-from offramp_export.targets import check_same_network, open_profile, target_device
+from offramp_export.targets import check_same_networks, open_profile, target_device
 
 log = logging.getLogger(__name__)
 
 _MOST_UNPOOLED_BYTES = 2e9
+_PREPROCESSING = ("preprocess", "mean", "std", "channel_order")
+
 Location = str | os.PathLike[str]
+Backbones = Location | Sequence[Location] | None
+
+
+def specs_of(backbones: Backbones, options: Options) -> list[str]:
+    if isinstance(backbones, str | os.PathLike):
+        return [os.fspath(backbones)]
+    if not backbones and (options.keep_head or options.fine_tune or options.method == "paper"):
+        raise UsageError("--keep-head, --fine-tune and --method paper need a --backbone.")
+    return [os.fspath(spec) for spec in backbones or DEFAULT_BACKBONES]
+
+
+def open_backbones(specs: Sequence[str], options: Options, cache: Cache) -> list[Backbone]:
+    sizes = [parse_size(size) for size in options.for_each("input_size", specs)]
+    return load_backbones(specs, sizes, cache.entry)
 
 
 @contextmanager
-def load(spec: str, data: Location | None, options: Options) -> Iterator[Job]:
+def load(specs: Sequence[str], data: Location | None, options: Options) -> Iterator[Job]:
     """The job's images are not yet grouped."""
-    request = options.request
-    if data is None and not (options.keep_head and options.unlabelled):
-        raise UsageError("Give labelled images with --data, or use --keep-head with --unlabelled.")
-    if options.fine_tune:
-        tuner_for(spec)
+    _check_combination(specs, data, options)
+    preprocessing = [options.for_each(name, specs) for name in _PREPROCESSING]
     profile = None if options.profile is None else open_profile(Path(options.profile), options)
     target = target_device(options, profile)
     # --threads and --batch-size describe where the model will run; the export uses all it has.
@@ -49,39 +62,51 @@ def load(spec: str, data: Location | None, options: Options) -> Iterator[Job]:
     dataset = None if data is None else read_dataset(data, "fit")
     labelling = Labelling(dataset) if dataset and not options.keep_head else None
 
-    backbone = load_backbone(spec, parse_size(options.input_size))
-    if profile:
-        check_same_network(profile, backbone)
-    target = target if backbone.batchable else replace(target, batch_size=1)
-    recipe = make_recipe(
-        backbone, options.preprocess, options.mean, options.std, options.channel_order, options.fit
-    )
-    task = labelling or Imitation(dataset, backbone, options.classes)
-    named = named_exits(backbone, task, options)
+    with ExitStack() as stack:
+        cache = stack.enter_context(open_cache())
+        backbones = open_backbones(specs, options, cache)
+        recipes = {
+            backbone: make_recipe(backbone, preset, mean, std, order, options.fit)
+            for backbone, preset, mean, std, order in zip(backbones, *preprocessing, strict=True)
+        }
+        task = labelling or Imitation(dataset, backbones[-1], options.classes)
+        named = named_exits(backbones, task, options)
+        backbones = [x for x in backbones if not named or any(y.backbone is x for y in named)]
+        recipes = at_one_size({backbone: recipes[backbone] for backbone in backbones})
+        if profile:
+            check_same_networks(profile, backbones)
+        if not all(backbone.batchable for backbone in backbones):
+            target = replace(target, batch_size=1)
 
-    with (
-        open_cache() as cache,
-        open_pixel_store(cache.root, recipe, here) as pixels,
-        threadpool_limits(here.threads),
-    ):
+        pixels = stack.enter_context(open_pixel_store(cache.root, recipes[backbones[0]], here))
+        stack.enter_context(threadpool_limits(here.threads))
         pictures = pixels.read(task.dataset, options.unlabelled)
         if not pictures:
             raise DataError("None of the images could be read.")
         log.info("%d images, %d classes.", len(pictures), len(task.classes))
         _check_unpooled_size(named, len(pictures))
-        networks = Networks({backbone: recipe}, pictures, pixels, here, cache, named)
-        alongside = named or candidate_exits(Lane.native(backbone), request.pooling)
-        split = Split.unrelated(pictures, task.labels(pictures, Features(networks), alongside))
-        yield Job(request, task, split, networks, named, target, profile)
+        networks = Networks(recipes, pictures, pixels, here, cache, named)
+        split = Split.unrelated(pictures, task.labels(pictures, Features(networks)))
+        yield Job(options.request, task, split, networks, named, target, profile)
 
 
-def named_exits(backbone: Backbone, task: Task, options: Options) -> list[Exit]:
-    pooling = options.request.pooling
+def named_exits(backbones: Sequence[Backbone], task: Task, options: Options) -> list[Exit]:
+    pooling = options.request.poolings[0]
     if options.exits is not None:
-        return task.completed(parse_exits(backbone, options.exits, pooling))
+        return task.completed(parse_exits(backbones, options.exits, pooling))
     if pooling == "none":  # dozens of whole feature maps are too much to screen
-        return task.completed(spaced_exits(backbone, pooling))
+        return task.completed(spaced_exits(backbones[-1], pooling))
     return []
+
+
+def _check_combination(specs: Sequence[str], data: Location | None, options: Options) -> None:
+    if data is None and not (options.keep_head and options.unlabelled):
+        raise UsageError("Give labelled images with --data, or use --keep-head with --unlabelled.")
+    is_searched = options.method != "paper" and "none" not in options.request.poolings
+    if len(specs) > 1 and not is_searched and options.exits is None:
+        raise UsageError("This method searches for no plan. Give one --backbone, or name --exits.")
+    for spec in specs if options.fine_tune else ():
+        tuner_for(spec)
 
 
 def _check_unpooled_size(exits: Sequence[Exit], images: int) -> None:

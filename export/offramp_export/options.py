@@ -4,7 +4,10 @@ import math
 import os
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import NamedTuple, get_args
+from itertools import cycle
+from typing import Any, NamedTuple, get_args
+
+import numpy as np
 
 from offramp.errors import UsageError
 from offramp.images.reading import Fit
@@ -12,8 +15,10 @@ from offramp_calibrate.classifiers import HEADS, LS_SVM
 from offramp_calibrate.rules import RULES
 from offramp_calibrate.scaling import SCALINGS
 from offramp_calibrate.settings import check_alpha
+from offramp_export.backbones.backbone import is_named
 from offramp_export.backbones.preprocessing import PRESETS
 from offramp_export.backbones.tuning import Schedule
+from offramp_export.lanes.pooling import CHOSEN_POOLINGS
 from offramp_export.plan.request import Request
 
 
@@ -21,21 +26,23 @@ class Method(NamedTuple):
     head: str
     rule: str
     precision: str
-    pooling: str
+    poolings: tuple[str, ...]
 
 
 METHODS = {
-    "auto": Method(LS_SVM, "harms", "auto", "grid"),
-    "paper": Method("linear-svm", "benjamini-hochberg", "fp32", "global-average"),
+    "auto": Method(LS_SVM, "harms", "auto", CHOSEN_POOLINGS),
+    "paper": Method("linear-svm", "benjamini-hochberg", "fp32", ("global-average",)),
 }
 
 DEFAULT_REJECT_SHARE = 0.05
+SizeSpec = int | str | tuple[int, int]
 
 CHOICES: dict[str, Sequence[str]] = {
     "method": list(METHODS),
     "head": list(HEADS),
     "rule": list(RULES),
     "precision": ["auto", "fp32", "fp16", "int8"],
+    "pooling": CHOSEN_POOLINGS,
     "scaling": SCALINGS,
     "preprocess": list(PRESETS),
     "channel_order": ["rgb", "bgr"],
@@ -48,12 +55,14 @@ class Options:
     """Each is the `offramp export` option of the same name."""
 
     alpha: float = 0.01
+    max_ms: float | None = None
     exits: str | Sequence[str] | None = None
     method: str = "auto"
     head: str | None = None
     rule: str | None = None
     threshold: float | None = None
     precision: str | None = None
+    pooling: str | None = None
     scaling: str | None = None
     seed: int = 0
     unlabelled: str | os.PathLike[str] | None = None
@@ -69,12 +78,13 @@ class Options:
     epochs: int = 10
     learning_rate: float = 0.001
 
-    preprocess: str | None = None
-    mean: Sequence[float] | None = None
-    std: Sequence[float] | None = None
-    channel_order: str | None = None
+    # Each of these is one value, or a list of one for each backbone.
+    preprocess: str | list[str] | None = None
+    mean: Sequence[float] | list[Sequence[float]] | None = None
+    std: Sequence[float] | list[Sequence[float]] | None = None
+    channel_order: str | list[str] | None = None
+    input_size: SizeSpec | list[SizeSpec] | None = None
     fit: Fit = "squash"
-    input_size: int | str | tuple[int, int] | None = None
 
     device: str = "auto"
     threads: int | None = None
@@ -84,10 +94,8 @@ class Options:
     def __post_init__(self) -> None:
         check_alpha(self.alpha)
         for name, choices in CHOICES.items():
-            if getattr(self, name) not in (None, *choices):
-                raise UsageError(
-                    f"{name} is one of {', '.join(choices)}, not {getattr(self, name)!r}."
-                )
+            if wrong := [value for value in self._values(name) if value not in choices]:
+                raise UsageError(f"{name} is one of {', '.join(choices)}, not {wrong[0]!r}.")
         problem = next((message for wrong, message in self._problems() if wrong), None)
         if problem:
             raise UsageError(problem)
@@ -97,6 +105,14 @@ class Options:
         common = [name for name, rule in RULES.items() if rule.is_common]
         tuning = ("frozen_epochs", "epochs", "learning_rate")
         return [
+            (
+                self.max_ms is not None and not self.max_ms > 0,
+                f"--max-ms is a number of milliseconds above 0, not {self.max_ms}.",
+            ),
+            (
+                is_paper and self.max_ms is not None,
+                "--method paper searches for no plan, so it cannot keep to --max-ms.",
+            ),
             (self.seed < 0, f"The seed cannot be negative, as {self.seed} is."),
             (
                 self.classes is not None and not self.keep_head,
@@ -139,27 +155,55 @@ class Options:
         """The method, with the parts that were given, or that the rule brings, in their place."""
         method = METHODS[self.method]
         rule = RULES[name := self.rule or method.rule]
+        pooling = rule.pooling or self.pooling
         usual_share = DEFAULT_REJECT_SHARE if self.reject and rule.promises else None
         return Request(
             method=self.method,
             head=self.head or rule.head or method.head,
             rule_name=name if self.threshold is None else f"{name}={self.threshold}",
             precision=self.precision or method.precision,
-            pooling=rule.pooling or method.pooling,
+            poolings=(pooling,) if pooling else method.poolings,
             scaling=self.scaling or SCALINGS[0],
             alpha=self.alpha,
+            max_ms=self.max_ms or math.inf,
             seed=self.seed,
             min_size=self.min_size,
             rejects=self.reject or self.reject_share is not None,
             reject_share=self.reject_share or usual_share,
         )
 
+    def for_each(self, name: str, specs: Sequence[str]) -> list[Any]:
+        """A preprocessing option's value for each backbone.
+
+        Named backbones bring their own, so it is for the files alone unless there are none, or
+        unless it is given for every backbone.
+        """
+        values = self._values(name)
+        files = [index for index, spec in enumerate(specs) if not is_named(spec)]
+        takers = files if files and len(values) != len(specs) else range(len(specs))
+        if len(values) not in (0, 1, len(takers)):
+            raise UsageError(
+                f"--{name.replace('_', '-')} is given {len(values)} times. Give it once for all "
+                "backbone files, or once for each, in the order of --backbone."
+            )
+        given = dict(zip(takers, cycle(values)))
+        return [given.get(index) for index in range(len(specs))]
+
+    def _values(self, name: str) -> list[Any]:
+        value = getattr(self, name)
+        is_one_vector = (
+            name in ("mean", "std") and value is not None and len(value) and np.isscalar(value[0])
+        )
+        if value is None or (isinstance(value, list) and not is_one_vector):
+            return value or []
+        return [value]
+
     @property
     def schedule(self) -> Schedule:
         return Schedule(self.frozen_epochs, self.epochs, self.learning_rate, self.seed)
 
 
-def parse_size(size: int | str | tuple[int, int] | None) -> tuple[int, int] | None:
+def parse_size(size: SizeSpec | None) -> tuple[int, int] | None:
     """Read N or HxW."""
     if size is None:
         return None

@@ -1,7 +1,6 @@
 """The export, from end to end: load, split, tune, search, fit, write."""
 
 import logging
-import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
@@ -12,9 +11,8 @@ from offramp.format.metadata import StageInfo
 from offramp_calibrate.evidence import UNKNOWN
 from offramp_calibrate.publishing import check_target, publishing
 from offramp_calibrate.settings import explain_limits
-from offramp_export.lanes.exits import Lane
 from offramp_export.lanes.networks import Networks
-from offramp_export.loading import Location, load, named_exits
+from offramp_export.loading import Backbones, Location, load, named_exits, specs_of
 from offramp_export.options import Options
 from offramp_export.plan.fine_tuning import fine_tune
 from offramp_export.plan.fitting import FittedPlan
@@ -29,11 +27,12 @@ log = logging.getLogger(__name__)
 
 
 def export(
-    backbone: Location, data: Location | None, out: Location, **settings: Any
+    backbone: Backbones, data: Location | None, out: Location, **settings: Any
 ) -> tuple[StageInfo, ...]:
     """Write a model folder, and return its stages' metadata.
 
-    The keyword arguments are the options of `offramp export`, as listed by `Options`.
+    `backbone` is one spec, a list of them, or None for the default set. The keyword arguments
+    are the options of `offramp export`, as listed by `Options`.
     """
     options = Options(**settings)
     check_target(Path(out))
@@ -46,17 +45,16 @@ def export(
 
 
 @contextmanager
-def open_job(spec: Location, data: Location | None, options: Options) -> Iterator[Job]:
-    with load(os.fspath(spec), data, options) as job:
+def open_job(backbone: Backbones, data: Location | None, options: Options) -> Iterator[Job]:
+    with load(specs_of(backbone, options), data, options) as job:
         # The paper takes every image to be independent. A promise cannot.
         if options.method != "paper" or options.fine_tune or job.request.rule.promises:
             job = with_groups(job)
-        yield _tuned(job, os.fspath(spec), options) if options.fine_tune else job
+        yield _tuned(job, options) if options.fine_tune else job
 
 
 def with_groups(job: Job) -> Job:
-    lane = Lane.native(job.backbones[0])
-    split = find_split(job.split.pictures, job.split.labels, job.networks, lane)
+    split = find_split(job.split.pictures, job.split.labels, job.networks)
     for name in job.task.untestable_classes(split.labels, split.groups):
         log.warning(
             "All images of %r are near-duplicates or share a group, so its accuracy cannot "
@@ -72,10 +70,13 @@ def make_plan(job: Job) -> FittedPlan:
     return with_rejection(plan, share) if share else plan
 
 
-def _tuned(job: Job, spec: str, options: Options) -> Job:
-    old, (backbone,), rows = job.networks, job.backbones, job.split.first_half(options.seed)
-    tuned = fine_tune(job, backbone, spec, rows, options.schedule)
-    named, recipes = named_exits(tuned, job.task, options), {tuned: old.recipes[backbone]}
+def _tuned(job: Job, options: Options) -> Job:
+    old, rows = job.networks, job.split.first_half(options.seed)
+    recipes = {
+        fine_tune(job, backbone, rows, options.schedule): recipe
+        for backbone, recipe in old.recipes.items()
+    }
+    named = named_exits(list(recipes), job.task, options)
     networks = Networks(recipes, job.split.pictures, old.pixels, old.device, old.cache, named)
     return replace(job, split=job.split.after_tuning_on(rows), networks=networks, named=named)
 
@@ -95,4 +96,6 @@ def _explain(plan: FittedPlan, stage: StageInfo) -> None:
             reference.lane.precision.upper(),
             reference,
         )
+    for remark in plan.choice.remarks:
+        log.info("%s", remark)
     explain_limits(stage)

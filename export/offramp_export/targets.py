@@ -1,5 +1,6 @@
 """The device that a plan is for: this machine's, or one that was profiled elsewhere."""
 
+from collections.abc import Sequence
 from pathlib import Path
 
 from offramp.devices.choosing import Device, choose_device
@@ -24,12 +25,15 @@ def open_profile(path: Path, options: Options) -> Profile:
     return profile
 
 
-def check_same_network(profile: Profile, backbone: Backbone) -> None:
-    if profile.architecture != architecture_of(backbone):
-        raise UsageError(
-            f"The profile is of another network or input size: {profile.backbone} at "
-            f"{profile.image_size[0]}x{profile.image_size[1]}. Make a kit of this one."
-        )
+def check_same_networks(profile: Profile, backbones: Sequence[Backbone]) -> None:
+    timed = {lane.architecture for lane in profile.lanes}
+    for backbone in backbones:
+        if architecture_of(backbone) not in timed:
+            names = ", ".join(dict.fromkeys(lane.backbone for lane in profile.lanes))
+            raise UsageError(
+                f"The profile is of another network or input size than {backbone.name}: it has "
+                f"{names}. Make a kit of all this export's backbones."
+            )
 
 
 def target_device(options: Options, profile: Profile | None) -> Device:

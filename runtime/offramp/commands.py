@@ -30,6 +30,7 @@ _BENCH_IMAGES = 1000
 _PER_STAGE = (
     "exit",
     "precision",
+    "pooling",
     "from_image",
     "blends",
     "threshold",
@@ -132,7 +133,7 @@ def inspect_command(model: str, as_json: bool) -> None:
         print(json.dumps(msgspec.to_builtins(summary)))
         return
     print(printable(f"Backbone: {first.origin.backbone}, with {first.origin.head} heads"))
-    print(printable(f"Input: {recipe.height} × {recipe.width} {recipe.colours}, {recipe.fit}"))
+    print(printable(f"Input: {recipe.height} × {recipe.width}, {recipe.fit}"))
     print(printable(f"Classes ({len(first.classes)}): {', '.join(first.classes)}"))
     print_model(stages)
     if first.advice:
@@ -193,7 +194,12 @@ def profile_command(
     profile = profile_kit(kit, choose_device(device, threads, batch_size or 1))
     write_profile(out, profile)
     rows = [
-        [str(min(lane.size)), lane.precision, f"{lane.milliseconds / profile.batch_size:.2f}"]
+        [
+            lane.backbone,
+            str(min(lane.size)),
+            lane.precision,
+            f"{lane.milliseconds / profile.batch_size:.2f}",
+        ]
         for lane in profile.lanes
     ]
-    print_table(["px", "precision", "ms an image, whole"], rows)
+    print_table(["backbone", "px", "precision", "ms an image, whole"], rows)

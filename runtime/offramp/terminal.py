@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from itertools import accumulate
 
 from offramp.cascade import stages_to_run
-from offramp.format.metadata import StageInfo
+from offramp.format.metadata import MenuRow, StageInfo
 
 # Control codes, direction overrides, and the stand-ins for a file name's undecodable bytes.
 _UNPRINTABLE = re.compile("[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
@@ -72,3 +72,12 @@ def _threshold(stage: StageInfo) -> str:
     if stage.threshold is None:
         return "-" if stage.stage == stage.stage_count else "closed"
     return f"{stage.threshold:.3f}"
+
+
+def print_menu(menu: Sequence[MenuRow]) -> None:
+    rows = [
+        [x.name, f"{x.accuracy:.2%}", f"{x.mean_milliseconds:.2f}", f"{x.worst_milliseconds:.2f}"]
+        for x in menu
+    ]
+    print()
+    print_table(["to choose from", "accuracy", "mean ms", "worst ms"], rows)

@@ -4,7 +4,7 @@ import pytest
 from benchmarks.promise.populations import scores_of
 from offramp_calibrate.evidence import RISK, Evidence, route
 from offramp_calibrate.forecast import Forecast, Stakes
-from offramp_calibrate.planning import Planner, Space
+from offramp_calibrate.planning import NoPlan, Planner, Space
 from offramp_calibrate.plans import Candidate, stage_costs
 from offramp_calibrate.rules import RULES
 
@@ -123,3 +123,21 @@ def test_a_rule_with_no_promise_keeps_no_exit_that_loses_more_than_alpha():
     scores = pool((96, 3, 1), (224, 8, 20))
     assert places(scores, rule="harms") == [0, 1]
     assert places(scores, rule="fixed") == [1]
+
+
+@pytest.mark.parametrize(
+    ("limit", "expected"), [(np.inf, [0, 1, 2]), (22, [0, 2]), (20.5, [2]), (20, None)]
+)
+def test_a_limit_on_the_slowest_path_drops_exits_and_never_the_promise(limit, expected):
+    scores = pool((64, 3, 1), (128, 4.5, 4), (224, 9, 20))
+    if expected:
+        assert places(scores, limit=limit) == expected
+    else:
+        with pytest.raises(NoPlan):
+            plan_for(scores, limit=limit)
+
+
+def test_below_the_references_time_a_plan_that_ends_sooner_has_all_of_the_risk():
+    plan, evidence = plan_for(pool((64, 3, 1), (128, 14, 4), (224, 14, 20)), limit=6)
+    assert ([exit.lane for exit in plan.exits], plan.reference.lane) == ([64, 128], 224)
+    assert evidence.risk == RISK

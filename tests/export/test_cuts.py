@@ -7,10 +7,11 @@ from blocks import Net, from_onnx
 from offramp.errors import BackboneError, UsageError
 from offramp_export.backbones.cuts import evenly_spaced
 from offramp_export.lanes import naming
+from offramp_export.lanes.exits import Lane
 
 
 def parse_exits(backbone, names):
-    return naming.parse_exits(backbone, names, "grid")
+    return naming.parse_exits([backbone], names, "grid")
 
 
 @pytest.fixture(scope="module")
@@ -124,9 +125,21 @@ def test_wrong_exits_are_refused(resnet, names, message):
         parse_exits(resnet, names)
 
 
-def test_a_graph_of_one_size_keeps_its_exits_by_depth():
-    backbone = blocks.transformer()
-    assert backbone.geometry((16, 16)) is None
-    assert [exit.name for exit in parse_exits(backbone, "one,last")] == ["one@32", "normed@32"]
+def test_a_block_of_one_size_stops_smaller_sizes_only_after_it():
+    net = Net((1, 3, 32, 32))
+    x = net.down(net.down("input", 3, 8, "stem"), 8, 8, "deeper")
+    tokens = net.op("Softmax", net.reshape(x, 1, 8, 64))
+    x = net.op("Add", x, net.reshape(tokens, 1, 8, 8, 8), name="mixed")
+    backbone = net.backbone(net.down(x, 8, 8, "end"))
+    assert [x.name for x in Lane(backbone, (16, 16)).cuts if x.ends_block] == [
+        "stem",
+        "deeper",
+    ]
+    assert [exit.name for exit in parse_exits(backbone, "deeper@16,last")] == [
+        "deeper@16",
+        "end@32",
+    ]
+    stages = checks.stages(checks.network(backbone), [backbone.cut("deeper")], (16, 16))
+    assert checks.run(stages[0], checks.pixels(backbone))[0].shape == (3, 4, 4, 8)
     with pytest.raises(UsageError, match="cannot run at 16 px"):
-        parse_exits(backbone, "one@16,last")
+        parse_exits(backbone, "mixed@16,last")

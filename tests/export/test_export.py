@@ -3,6 +3,7 @@ import os
 import shutil
 import subprocess
 import sys
+from pathlib import Path
 
 import numpy as np
 import onnx
@@ -18,6 +19,7 @@ from offramp.images.reading import read_image
 from offramp_calibrate.classifiers import HEADS
 from offramp_calibrate.heads import Trainer
 from offramp_calibrate.record import Record
+from offramp_calibrate.samples import Picture
 from offramp_export import export
 from offramp_export.lanes.cache import Cache, FeatureTable, open_cache
 from offramp_export.lanes.passes import run_pass
@@ -104,14 +106,16 @@ def test_unlabelled_images_open_exits(run, few, train):
 
 
 def test_large_sets_are_screened_on_a_sample_and_settled_on_all(run, train, monkeypatch):
-    monkeypatch.setattr("offramp_export.plan.search._SCREENING_IMAGES", 150)
+    monkeypatch.setattr("offramp_export.plan.screening._SCREENING_IMAGES", 150)
     model = run(train, alpha=0.05)
     assert len(Record.load(model.folder, model.stages[0]).evidence.labels) == 300
 
 
 def test_screening_keeps_small_classes_whole():
     labels = np.repeat([0, 1, 2, -1], [1000, 20, 500, 700])
-    sample = Split.unrelated(labels, labels).sample(220, 0)
+    sample = Split.unrelated(
+        [Picture(Path(), b"%d" % x, b"") for x in range(len(labels))], labels
+    ).sample(220, 0)
     assert np.bincount(sample.labels + 1).tolist() == [220, 100, 20, 100]
 
 

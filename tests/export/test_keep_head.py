@@ -81,7 +81,7 @@ def test_a_bare_backbone_has_no_head_to_keep(backbone_file, train, tmp_path):
 
 
 def test_past_the_screening_sample_every_image_tests_the_plan(train, tmp_path, monkeypatch):
-    monkeypatch.setattr("offramp_export.plan.search._SCREENING_IMAGES", 150)
+    monkeypatch.setattr("offramp_export.plan.screening._SCREENING_IMAGES", 150)
     net, output = classifier(train, "Softmax")
     options = Options(keep_head=True, unlabelled=train, alpha=0.2, preprocess="inception")
     with open_job(net.save(output, tmp_path / "mine.onnx"), None, options) as job:

@@ -10,8 +10,16 @@ import onnx
 import onnxruntime as ort
 import pytest
 
+import graph_checks as checks
 from offramp.errors import BackboneError
 from offramp_export.backbones.keras_source import converting, loading
+from offramp_export.backbones.sources import (
+    DEFAULT_BACKBONES,
+    load_backbone,
+    load_backbones,
+    short_name,
+)
+from offramp_export.plan.candidates import smaller_lanes
 
 # isort: split
 # The package above chooses Keras's backend and quietens TensorFlow.
@@ -337,3 +345,39 @@ def test_preset():
     graph = convert("hf://timm/resnet18.a1_in1k")
     assert (notes(graph)["input_size"], notes(graph)["normalisation"]) == ([224, 224], IMAGENET)
     assert operators(graph) == {"Transpose": 2, "Conv": 20, "Relu": 17, "Add": 8, "MaxPool": 1}
+
+
+def test_what_tensorflow_spells_out_becomes_fast_operators_again(tmp_path):
+    images = keras.Input((16, 16, 3))
+    x = layers.Conv2D(8, 4, strides=4, activation="hard_silu")(images)
+    x = layers.Reshape((16, 8))(x)
+    normed = layers.LayerNormalization()(x)
+    x = layers.Add()([x, layers.MultiHeadAttention(2, 4)(normed, normed)])
+    x = layers.Add()([x, layers.Dense(8)(layers.Dense(12, activation="gelu")(x))])
+    model = randomised(keras.Model(images, x))
+    model.save(tmp_path / "model.keras")
+    backbone, given = load_backbone(tmp_path / "model.keras"), pictures(16, 16)
+    assert_close(checks.run(backbone.model, given)[0], model(given))
+    found = checks.operators(backbone.model)
+    assert (found["HardSigmoid"], found["LayerNormalization"], found["Div"]) == (1, 1, 1)
+    assert found.keys().isdisjoint(["Clip", "Einsum", "Neg", "ReduceMean"])
+
+
+def test_unnamed_layers_have_the_same_names_whatever_was_loaded_before(monkeypatch):
+    def build(**_):
+        return sequential(layers.Conv2D(4, 3), layers.ReLU())
+
+    monkeypatch.setattr(loading, "_application", lambda *_: loading._keras_network(build(), None))
+    first, second = (list(load_backbone("keras:Any").layers) for _ in range(2))
+    assert first == second == ["conv2d", "re_lu"]
+
+
+@pytest.mark.slow
+def test_the_default_backbones_bring_their_preprocessing_and_run_small(tmp_path):
+    def store(spec, *_):
+        (tmp_path / short_name(spec)).mkdir(exist_ok=True)
+        return tmp_path / short_name(spec)
+
+    for backbone in load_backbones(DEFAULT_BACKBONES, [None] * len(DEFAULT_BACKBONES), store):
+        assert (backbone.size, backbone.normalisation) == ((224, 224), IMAGENET)
+        assert [lane.cuts for lane in smaller_lanes(backbone, 64)] == [backbone.cuts] * 4

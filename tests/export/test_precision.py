@@ -255,3 +255,18 @@ def test_a_float16_backbone_serves_every_precision(resnet):
     for precision in ("fp32", "fp16", "int8"):
         stages = checks.stages(checks.network(half, precision), block_ends(half))
         assert checks.error(checks.chained(stages, images)[-1], expected) < 0.05
+
+
+def test_equalising_follows_a_residual_stream(pictures):
+    net, loudness = Net(), np.geomspace(1, 16, 8).reshape(8, 1, 1, 1)
+    x = net.op("Conv", "input", net.constant(loudness * net.random.normal(size=(1, 3, 3, 3))))
+    update = net.op("Conv", x, net.constant(np.eye(8).reshape(8, 8, 1, 1)))
+    model = ir.from_proto(
+        net.model(net.conv(net.op("Add", x, update, name="stream"), 8, 8, name="end"))
+    )
+    batch = np.concatenate(pictures)
+    (before, peaks), (after, evened) = (
+        checks.run(each, batch, ["end", "stream"]) for each in (model, equalise(model, pictures))
+    )
+    assert checks.error(after, before) < 1e-5
+    assert [x[:, -1].max() / x[:, 0].max() for x in (peaks, evened)] == pytest.approx([16, 4], 1e-3)

@@ -11,6 +11,7 @@ from blocks import Net, from_onnx
 from offramp.errors import UsageError
 from offramp_export.backbones.preprocessing import make_recipe
 from offramp_export.lanes.slicing import Slice
+from offramp_export.options import Options
 from offramp_export.precision.network import Network
 
 
@@ -133,3 +134,37 @@ def test_a_named_backbone_brings_its_recipe_and_options_override_it(wide):
 def test_wrong_recipes_are_refused(wide, options, message):
     with pytest.raises(UsageError, match=message):
         make_recipe(wide, **options)
+
+
+@pytest.mark.parametrize("size", [(12, 18), (20, 30), (14, 21)])
+def test_a_new_pixel_is_the_mean_of_the_area_that_it_covers(wide, size):
+    images = checks.pixels(wide)
+    fine = images.astype("f").repeat(size[0], axis=1).reshape(3, size[0], 28, 42, 3).mean(axis=2)
+    expected = fine.repeat(size[1], axis=2).reshape(3, *size, 42, 3).mean(axis=3)
+    np.testing.assert_allclose(
+        first_layer_sees(wide, images, size, preset="none"), expected, atol=1e-3
+    )
+
+
+@pytest.mark.parametrize(
+    ("given", "expected"),
+    [
+        ("unit", ["unit", None, "unit"]),
+        (["unit"], ["unit", None, "unit"]),
+        (["unit", "caffe"], ["unit", None, "caffe"]),
+        (["unit", "none", "caffe"], ["unit", "none", "caffe"]),
+        (None, [None] * 3),
+    ],
+)
+def test_an_option_is_for_all_files_or_for_each(given, expected):
+    specs = ["a.onnx", "keras:VGG16", "b.keras"]
+    assert Options(preprocess=given).for_each("preprocess", specs) == expected
+
+
+def test_one_mean_is_not_taken_for_one_for_each():
+    specs = ["a.onnx", "b.onnx", "c.onnx"]
+    assert Options(mean=[1, 2, 3]).for_each("mean", specs) == [[1, 2, 3]] * 3
+    assert Options(input_size=(96, 64)).for_each("input_size", specs[:2]) == [(96, 64)] * 2
+    assert Options(preprocess="unit").for_each("preprocess", ["keras:VGG16"]) == ["unit"]
+    with pytest.raises(UsageError, match="--mean is given 2 times"):
+        Options(mean=[[1], [2]]).for_each("mean", specs)

@@ -29,7 +29,7 @@ offramp.cli.main()
 @pytest.fixture(scope="module")
 def kit(tmp_path_factory, backbone_file):
     folder = tmp_path_factory.mktemp("kit") / "kit"
-    write_kit(load_backbone(backbone_file), folder)
+    write_kit([load_backbone(backbone_file)], folder)
     return folder
 
 
@@ -83,7 +83,7 @@ def test_an_exit_that_was_not_timed_lies_between_those_that_were(
 ):
     path = imagined(profile, tmp_path / "p.json", lambda lane: lane.size[0] ** 2)
     with open_job(backbone_file, train, Options(preprocess="unit", profile=path)) as job:
-        for exit in parse_exits(job.backbones[0], "stem@16,block2@48,last", "grid"):
+        for exit in parse_exits(job.backbones, "stem@16,block2@48,last", "grid"):
             reach, _ = cost_of(job.profile, exit, 3)
             assert reach == pytest.approx(exit.lane.size[0] ** 2 * exit.cut.work, rel=0.01)
 

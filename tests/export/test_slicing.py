@@ -127,3 +127,12 @@ def test_tokens_are_pooled_with_the_class_token_apart():
     backbone = blocks.transformer()
     grid, tokens = features(backbone, backbone.cut("one"), "grid")
     assert checks.error(grid, signed_root([tokens.mean(axis=1), tokens[:, 0]])) < 1e-4
+
+
+def test_the_maximum_shows_a_small_spot_that_the_average_hides():
+    backbone = blocks.resnet()
+    pooled, values = features(backbone, backbone.cut("down"), "max-average")
+    assert (
+        checks.error(pooled, signed_root([values.mean(axis=(1, 2)), values.max(axis=(1, 2))]))
+        < 1e-4
+    )

@@ -1,10 +1,12 @@
 """A backbone: one ONNX graph with named cuts, and the recipe for its input."""
 
+import bisect
 import difflib
 import hashlib
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, replace
-from functools import cached_property
+from functools import cache, cached_property, lru_cache
+from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
@@ -17,9 +19,12 @@ from offramp_export.backbones.batching import with_any_batch
 from offramp_export.backbones.cuts import LAST, Cut, find_cuts
 from offramp_export.backbones.imported import Imported, Normalisation
 from offramp_export.backbones.standardising import standardise, widen_float16
+from offramp_export.backbones.tokens import with_any_token_count
 from offramp_export.graph.image_input import ImageInput, Size, find_image_input
 from offramp_export.graph.probes import Probe, Shape
 from offramp_export.graph.walking import SHAPE_READERS, name_of, nodes_behind, values_by_name
+
+_USUAL_STRIDE = 32  # of a convolutional network, from its input to its last map
 
 # A stage's inputs and outputs have names that a backbone's own tensors may have too.
 _RENAMED = {
@@ -38,25 +43,32 @@ _RENAMED = {
 class Geometry(NamedTuple):
     """What a stage must know about the backbone at one input size."""
 
-    shapes: dict[str, Shape]  # of each cut's tensor, without the batch axis
+    shapes: dict[str, Shape]  # without the batch axis, of the cuts that can be reached
     shape_readings: dict[str, tuple[NDArray[np.int64], NDArray[np.int64]]]
     """Each Shape or Size node's output as (a, b), standing for a × batch size + b."""
 
 
+def is_named(spec: str) -> bool:
+    """As opposed to a path."""
+    return spec.startswith("keras:") or "://" in spec
+
+
 @dataclass(eq=False)
 class Backbone:
-    name: str
+    spec: str
     model: ir.Model
     image: ImageInput
     size: Size  # native
+    stride: int  # a smaller input should differ from the native one by a multiple of this
     cuts: list[Cut]
     batchable: bool
     layers: Mapping[str, str | None]  # every name in the original, in order, and its tensor
     normalisation: Normalisation | None  # what a named backbone brings
+    prefix: str = ""  # of its exits' names, if it is one of several
     _geometries: dict[Size, Geometry | None] = field(default_factory=dict)
 
     @classmethod
-    def of(cls, imported: Imported, name: str, input_size: Size | None = None) -> "Backbone":
+    def of(cls, imported: Imported, spec: str, input_size: Size | None = None) -> "Backbone":
         """The graph is used up: it is changed in place, to spare a copy of its weights."""
         model = imported.model
         layers = imported.layers or {
@@ -73,14 +85,22 @@ class Backbone:
         image = find_image_input(model.graph)
         size = input_size or image.size or imported.input_size
         if size is None:
-            raise UsageError(f"{name} does not fix its input size. Give --input-size, as in 224.")
+            raise UsageError(f"{spec} does not fix its input size. Give --input-size, as in 224.")
         model = standardise(model, image)
         freed = with_any_batch(model, image, size)
         model, batchable = freed or model, freed is not None
+        model, stride = with_any_token_count(model, image, size) or (model, _USUAL_STRIDE)
         first_names = {tensor: layer for layer, tensor in reversed(layers.items())}
         cuts = find_cuts(model, image, size, 2 if batchable else 1)
         cuts = [replace(cut, name=first_names.get(cut.tensor, cut.tensor)) for cut in cuts]
-        return cls(name, model, image, size, cuts, batchable, layers, imported.normalisation)
+        return cls(
+            spec, model, image, size, stride, cuts, batchable, layers, imported.normalisation
+        )
+
+    @property
+    def name(self) -> str:
+        """A file's is without its folder, since it goes into the model."""
+        return self.spec if is_named(self.spec) else Path(self.spec).name
 
     @cached_property
     def digest(self) -> str:
@@ -130,17 +150,32 @@ class Backbone:
         height, width = (round(length * side / min(self.size)) for length in self.size)
         return height, width
 
+    def reaches(self, cut: Cut, size: Size) -> bool:
+        """Whether the graph runs that far at that size."""
+        geometry = self.geometry(size)
+        return size == self.size or bool(geometry and cut.tensor in geometry.shapes)
+
     def geometry(self, size: Size) -> Geometry | None:
-        """None if the graph cannot take that size."""
+        """Up to the first block that is bound to another size, or None if that is at the start."""
         if size not in self._geometries:
-            self._geometries[size] = self._measure(size)
+            self.measure([size])
         return self._geometries[size]
 
-    def _measure(self, size: Size) -> Geometry | None:
+    def measure(self, sizes: Iterable[Size]) -> None:
+        """Sizes that are measured together share their sessions, which are slow to open."""
+        probe_to = lru_cache(2)(self._probe_to)
+        for size in [size for size in sizes if size not in self._geometries]:
+            up_to = cache(lambda count, size=size: self._geometry(probe_to(count), size))
+            count = len(self.cuts)
+            if not up_to(count):
+                count = bisect.bisect(range(1, count), False, key=lambda each: not up_to(each))
+            self._geometries[size] = up_to(count) if count else None
+
+    def _geometry(self, probe: Probe, size: Size) -> Geometry | None:
         batch = 2 if self.batchable else 1
         try:
-            shapes, one = self._probe.run(1, size)
-            batch_shapes, two = self._probe.run(batch, size)
+            shapes, one = probe.run(1, size)
+            batch_shapes, two = probe.run(batch, size)
         except BackboneError:
             return None
         if any(
@@ -152,11 +187,12 @@ class Backbone:
         readings = {name: (slope, one[name] - slope) for name, slope in slopes.items()}
         return Geometry({name: shape[1:] for name, shape in shapes.items()}, readings)
 
-    @cached_property
-    def _probe(self) -> Probe:
-        trunk = nodes_behind([values_by_name(self.model.graph)[self.cuts[-1].tensor]])
-        readings = [name_of(node.outputs[0]) for node in trunk if node.op_type in SHAPE_READERS]
-        return Probe(self.model, self.image, [cut.tensor for cut in self.cuts], readings)
+    def _probe_to(self, count: int) -> Probe:
+        """For the first so many cuts."""
+        tensors = [cut.tensor for cut in self.cuts[:count]]
+        trunk = nodes_behind([values_by_name(self.model.graph)[tensors[-1]]])
+        readers = (x for x in self.model.graph if x in trunk and x.op_type in SHAPE_READERS)
+        return Probe(self.model, self.image, tensors, [name_of(x.outputs[0]) for x in readers])
 
     def _cuts_around(self, layer: str) -> list[str]:
         ends = {cut.tensor: cut.name for cut in self.cuts if cut.ends_block}

@@ -1,9 +1,10 @@
 """Settle how pictures become the backbone's input."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
+from msgspec.structs import replace
 
 from offramp.errors import UsageError
 from offramp.format.metadata import Recipe
@@ -54,6 +55,12 @@ def make_recipe(
     )
     _check_values(means, stds, backbone.image.dtype)
     return Recipe(*backbone.size, means, stds, "grey" if channels == 1 else colours, fit)
+
+
+def at_one_size(recipes: Mapping[Backbone, Recipe]) -> dict[Backbone, Recipe]:
+    """The host decodes an image once, to the largest size, and each lane shrinks it to its own."""
+    height, width = np.max([recipe.size for recipe in recipes.values()], axis=0).tolist()
+    return {each: replace(recipe, height=height, width=width) for each, recipe in recipes.items()}
 
 
 def _check_values(

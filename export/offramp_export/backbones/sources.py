@@ -1,17 +1,39 @@
 """Where backbones come from: a table from the form of a spec to the code that reads it."""
 
-from collections.abc import Callable
+import logging
+import re
+from collections import Counter
+from collections.abc import Callable, Sequence
+from importlib.metadata import version
 from pathlib import Path
 from types import ModuleType
 from typing import NamedTuple
 
+from loky import ProcessPoolExecutor  # unlike Python's, it does not run the user's script again
+
 from offramp.errors import BackboneError, UsageError
 from offramp.extras import needs_extra
-from offramp_export.backbones.backbone import Backbone
+from offramp_export.backbones.backbone import Backbone, is_named
 from offramp_export.backbones.imported import Imported
 from offramp_export.backbones.onnx_source import read_onnx
 from offramp_export.backbones.tuning import Tuner
 from offramp_export.graph.image_input import Size
+
+log = logging.getLogger(__name__)
+
+DEFAULT_BACKBONES = (
+    "hf://timm/mobilenetv3_small_100.lamb_in1k",
+    "hf://timm/mobilenetv3_large_100.ra_in1k",
+    "hf://timm/efficientnet_lite0.ra_in1k",
+    "hf://timm/resnet50.a1_in1k",
+    "hf://facebook/dinov2-small",
+)
+"""Chosen as docs/benchmarks.md describes. Their weights are under the Apache 2.0 licence."""
+
+_CONVERSION = 1  # raise it when a source converts the same spec differently
+
+Store = Callable[..., Path]
+"""Gives a lasting folder for a key."""
 
 
 class Source(NamedTuple):
@@ -20,15 +42,43 @@ class Source(NamedTuple):
     tune: Tuner | None = None
 
 
-def is_named(spec: str) -> bool:
-    """As opposed to a path."""
-    return spec.startswith("keras:") or "://" in spec
+def short_name(name: str) -> str:
+    """`resnet50` for hf://timm/resnet50.a1_in1k, and for resnet50.onnx."""
+    return re.sub(r"[,@\s]", "_", re.split("[/:]", name)[-1].partition(".")[0])
 
 
 def load_backbone(spec: str | Path, input_size: Size | None = None) -> Backbone:
-    spec = str(spec)
-    imported = _source_of(spec).read(spec, input_size)
-    return Backbone.of(imported, spec if is_named(spec) else Path(spec).name, input_size)
+    return Backbone.of(_source_of(str(spec)).read(str(spec), input_size), str(spec), input_size)
+
+
+def load_backbones(
+    specs: Sequence[str], sizes: Sequence[Size | None], store: Store
+) -> list[Backbone]:
+    """A preset is converted only once, and after that needs no TensorFlow."""
+    for spec in specs:
+        _source_of(spec)  # a missing file is reported before any slow conversion
+    wanted = list(zip(specs, sizes, strict=True))
+    paths = {
+        (spec, size): store(spec, size, version("offramp"), _CONVERSION) / "backbone.onnx"
+        for spec, size in wanted
+        if "://" in spec
+    }
+    # In a process of its own, since TensorFlow would hold on to gigabytes until the export ends.
+    with ProcessPoolExecutor(1) as converter:
+        for (spec, size), path in paths.items():
+            if not path.exists():
+                log.info("Converting %s.", spec)
+                converter.submit(_convert, spec, size, path).result()
+    backbones = [
+        Backbone.of(read_onnx(paths[each]), *each) if each in paths else load_backbone(*each)
+        for each in wanted
+    ]
+    seen: Counter[str] = Counter()
+    for backbone in backbones if len(backbones) > 1 else ():
+        name = short_name(backbone.name)
+        seen[name.lower()] += 1
+        backbone.prefix = f"{name}:" if seen[name.lower()] == 1 else f"{name}-{seen[name.lower()]}:"
+    return backbones
 
 
 def tuner_for(spec: str) -> Tuner:
@@ -38,6 +88,10 @@ def tuner_for(spec: str) -> Tuner:
         "--fine-tune trains in Keras, so it needs a .keras or .h5 file, keras:APPLICATION or "
         f"hf://OWNER/PRESET, not {spec}."
     )
+
+
+def _convert(spec: str, size: Size | None, path: Path) -> None:
+    _source_of(spec).read(spec, size).save(path)
 
 
 def _source_of(spec: str) -> Source:

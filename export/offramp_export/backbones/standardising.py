@@ -12,6 +12,7 @@ from google.protobuf.message import EncodeError
 from onnx import version_converter
 
 from offramp.errors import BackboneError
+from offramp_export.backbones.fusing import fuse
 from offramp_export.graph.building import IR_VERSION, OPSET, typed, with_outputs
 from offramp_export.graph.image_input import ImageInput
 from offramp_export.graph.walking import name_of, nodes_behind, serialised, values_by_name
@@ -39,6 +40,7 @@ def standardise(model: ir.Model, image: ImageInput) -> ir.Model:
     model = with_outputs(_fold(model))
     forget_shapes(model.graph)
     _drop_single_concats(model.graph)
+    fuse(model.graph)
     opsets = [onnx.helper.make_opsetid(*each) for each in model.opset_imports.items()]
     needed = onnx.helper.find_min_ir_version_for(opsets, ignore_unknown=True)
     model.ir_version = max(IR_VERSION, needed)

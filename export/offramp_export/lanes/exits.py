@@ -33,6 +33,11 @@ class Lane:
         return share * self.backbone.cuts[-1].multiplications
 
     @property
+    def cuts(self) -> list[Cut]:
+        """Those before the first block that only runs at another size."""
+        return [cut for cut in self.backbone.cuts if self.backbone.reaches(cut, self.size)]
+
+    @property
     def geometry(self) -> Geometry:
         geometry = self.backbone.geometry(self.size)
         assert geometry, "sizes are checked when exits are chosen"
@@ -56,7 +61,7 @@ class Exit:
 
     @property
     def name(self) -> str:
-        return f"{self.cut.name}@{min(self.lane.size)}"
+        return f"{self.backbone.prefix}{self.cut.name}@{min(self.lane.size)}"
 
     @property
     def width(self) -> int:

@@ -1,6 +1,8 @@
 """Pooled features of images at exits: one pass for each lane, and none that the cache has seen."""
 
+import math
 from collections.abc import Iterable, Sequence
+from dataclasses import replace
 
 import numpy as np
 
@@ -9,13 +11,15 @@ from offramp.images.decoding import batched
 from offramp.progress import track
 from offramp_calibrate.evidence import Floats
 from offramp_calibrate.samples import Picture
+from offramp_export.backbones.sources import short_name
 from offramp_export.lanes.cache import FeatureTable
 from offramp_export.lanes.exits import Exit, Lane, by_lane
 from offramp_export.lanes.networks import Networks
-from offramp_export.lanes.passes import Views, run_pass, upright
+from offramp_export.lanes.passes import Views, fastest_equal_device, run_pass, upright
 from offramp_export.lanes.slicing import Slice
 
 _SHARD_IMAGES = 256
+_BATCH_PIXELS = 80_000
 
 
 class NonFiniteFeatures(BackboneError):
@@ -46,8 +50,16 @@ class Features:
         model = graph.giving([graph.features(exit.cut, exit.pooling) for exit in exits])
         missing = set().union(*lacking.values())
         todo = [picture for picture in pictures if picture.hash in missing]
-        results = run_pass(model, todo, networks.pixels, networks.device, self._views)
-        title = f"Features of {lane.backbone.name} at {min(lane.size)} px, {lane.precision}"
+        device = networks.device
+        if lane.precision == "fp32":  # a GPU only emulates INT8, and a CPU FP16
+            device = fastest_equal_device(model, todo, networks.pixels, device)
+        if device.kind == "cpu":  # a batch whose activations leave the cache runs slower
+            fitting = max(1, _BATCH_PIXELS // math.prod(lane.size))
+            device = replace(device, batch_size=min(device.batch_size, fitting))
+        results = run_pass(model, todo, networks.pixels, device, self._views)
+        title = (
+            f"Features of {short_name(lane.backbone.name)} at {min(lane.size)} px, {lane.precision}"
+        )
         for shard in batched(
             zip(todo, track(results, title, len(todo)), strict=True), _SHARD_IMAGES
         ):

@@ -24,7 +24,7 @@ from offramp_export.precision.network import Network
 
 log = logging.getLogger(__name__)
 
-_VERSION = 1  # raise it when decoding, preprocessing, quantisation or pooling changes any number
+_VERSION = 2  # raise it when decoding, preprocessing, quantisation or pooling changes any number
 _RANGE_IMAGES = 32
 
 

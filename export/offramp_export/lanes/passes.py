@@ -1,5 +1,6 @@
 """Take pictures through a graph, as fast as this machine can."""
 
+import logging
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from typing import Any
@@ -10,12 +11,18 @@ from numpy.typing import NDArray
 from PIL import Image
 
 from offramp.devices.choosing import Device
+from offramp.devices.cuda.availability import find_obstacle
 from offramp.devices.executors import IMAGE
 from offramp.devices.sessions import open_session
 from offramp.images.decoding import batched, collect, workers
 from offramp_calibrate.samples import Picture
 from offramp_export.graph.walking import serialised
 from offramp_export.lanes.pixels import Pixels, PixelStore
+
+log = logging.getLogger(__name__)
+
+_FEWEST_FOR_GPU, _COMPARED_IMAGES, _GPU_BATCH = 128, 16, 16
+_SAME_NUMBERS = 1e-3  # of the outputs' spread over the images; the cache rounds by about as much
 
 Views = Callable[[Pixels], list[Pixels]]
 """The forms of a picture over which its outputs are averaged."""
@@ -51,3 +58,25 @@ def run_pass(
         started = (pool.submit(outputs_of, x).result for x in batched(pictures, batch_size))
         for outputs in collect(started, ahead=8 * threads):
             yield from zip(*outputs, strict=True)
+
+
+def fastest_equal_device(
+    graph: ir.Model, pictures: Sequence[Picture], pixels: PixelStore, device: Device
+) -> Device:
+    """A GPU in place of the CPU, if there is one and it gives this graph the CPU's numbers."""
+    if device.kind != "cpu" or len(pictures) < _FEWEST_FOR_GPU or find_obstacle():
+        return device
+
+    def outputs_on(each: Device) -> list[NDArray[Any]]:
+        results = run_pass(graph, pictures[:_COMPARED_IMAGES], pixels, each)
+        return [np.stack(column) for column in zip(*results, strict=True)]
+
+    gpu = Device("cuda", device.threads, _GPU_BATCH, exact=True)
+    try:
+        pairs = list(zip(outputs_on(gpu), outputs_on(device), strict=True))
+    except Exception as error:  # ONNX Runtime's errors share no narrower base
+        log.info("The GPU cannot take this pass, so the CPU does: %s", error)
+        return device
+    norm = np.linalg.norm
+    is_equal = all(norm(a - b) <= _SAME_NUMBERS * norm(b - b.mean(axis=0)) for a, b in pairs)
+    return gpu if is_equal else device

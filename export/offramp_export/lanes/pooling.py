@@ -23,27 +23,36 @@ def _whole(extent: Dimensions) -> list[NDArray[np.bool_]]:
     return [np.ones(extent, bool)]
 
 
+def _overall(extent: Dimensions) -> list[NDArray[np.bool_]]:
+    """The whole map, or all the tokens and the class token."""
+    return [*_whole(extent), np.arange(extent[0]) == 0] if len(extent) == 1 else _whole(extent)
+
+
 def _grid(extent: Dimensions) -> list[NDArray[np.bool_]]:
-    """The whole map and its four quarters, or all the tokens and the class token."""
-    if len(extent) == 1:
-        return [*_whole(extent), np.arange(extent[0]) == 0]
-    if min(extent) == 1:
-        return _whole(extent)
+    """A map's four quarters too."""
+    if len(extent) == 1 or min(extent) == 1:
+        return _overall(extent)
     firsts = [np.arange(side) < (side + 1) // 2 for side in extent]  # odd sides share their middle
     rows, columns = ((first, first[::-1]) for first in firsts)
     return [*_whole(extent), *(np.outer(row, column) for row in rows for column in columns)]
 
 
-def _averages(regions_of: Callable[[Dimensions], list[NDArray[np.bool_]]], roots: bool) -> Pooling:
+def _averages(
+    regions_of: Callable[[Dimensions], list[NDArray[np.bool_]]], roots: bool = True,
+    with_maximum: bool = False,
+) -> Pooling:  # fmt: skip
     def add(graph: Builder, tensor: ir.Value, dimensions: Dimensions) -> ir.Value:
         *extent, channels = dimensions
         masks = np.reshape(regions_of(extent), (-1, math.prod(extent)))
         weights = graph.constant(masks / masks.sum(axis=1, keepdims=True))
         positions = graph.op("Reshape", tensor, graph.integers(0, math.prod(extent), channels))
         pooled = graph.op("Flatten", graph.op("MatMul", weights, positions))
+        if with_maximum:
+            peaks = graph.op("ReduceMax", positions, graph.integers(1), keepdims=0)
+            pooled = graph.op("Concat", pooled, peaks, axis=1)
         return _signed_root(graph, pooled) if roots else pooled
 
-    return Pooling(add, lambda dimensions: len(regions_of(dimensions[:-1])) * dimensions[-1])
+    return Pooling(add, lambda shape: (len(regions_of(shape[:-1])) + with_maximum) * shape[-1])
 
 
 def _signed_root(graph: Builder, values: ir.Value) -> ir.Value:
@@ -61,8 +70,12 @@ def _logarithms(graph: Builder, tensor: ir.Value, dimensions: Dimensions) -> ir.
     return graph.op("Log", graph.op("Max", tensor, graph.constant(1e-20)))
 
 
+CHOSEN_POOLINGS = ("average", "max-average", "grid")  # the search's choices, the cheapest first
+
 POOLINGS = {
-    "grid": _averages(_grid, roots=True),
+    "average": _averages(_overall),
+    "max-average": _averages(_overall, with_maximum=True),  # for what is small, and anywhere
+    "grid": _averages(_grid),  # for objects that are aligned
     "global-average": _averages(_whole, roots=False),  # the paper's
     "none": Pooling(lambda graph, tensor, dimensions: graph.op("Flatten", tensor), math.prod),
     # A classifier's own output becomes logits.

@@ -4,6 +4,7 @@ Feature extraction, timing and the final stages all use it, so they compute the 
 """
 
 from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
 import numpy as np
 import onnx_ir as ir
@@ -106,13 +107,29 @@ Ending = Callable[[Slice], list[ir.Value]]
 """Adds a stage's head, and returns its `answer`."""
 
 
+class Stretch(NamedTuple):
+    """The part of a lane that one stage runs."""
+
+    start: Cut | None  # None for the image
+    exit: Exit
+    hands_over: bool
+
+    def graph(self, network: Network, ending: Ending) -> ir.Model:
+        graph = Slice(network, self.exit.lane.size, self.start)
+        handed = [graph.hand_over(self.exit.cut)] if self.hands_over else []
+        return graph.giving([*ending(graph), *handed])
+
+
+def stretches(exits: Sequence[Exit]) -> list[Stretch]:
+    restarts = [*from_image(exits), True]
+    return [
+        Stretch(None if restarts[index] else exits[index - 1].cut, exit, not restarts[index + 1])
+        for index, exit in enumerate(exits)
+    ]
+
+
 def stage_graphs(
     network_of: Callable[[Lane], Network], exits: Sequence[Exit], endings: Sequence[Ending]
 ) -> list[ir.Model]:
-    restarts, graphs = [*from_image(exits), True], []
-    for index, (exit, ending) in enumerate(zip(exits, endings, strict=True)):
-        start = None if restarts[index] else exits[index - 1].cut
-        graph = Slice(network_of(exit.lane), exit.lane.size, start)
-        handed = [] if restarts[index + 1] else [graph.hand_over(exit.cut)]
-        graphs.append(graph.giving([*ending(graph), *handed]))
-    return graphs
+    stages = zip(stretches(exits), endings, strict=True)
+    return [stretch.graph(network_of(stretch.exit.lane), ending) for stretch, ending in stages]

@@ -9,6 +9,8 @@ import onnx_ir as ir
 
 from offramp.devices.choosing import Device
 from offramp.devices.profiles import Part, Profile, TimedLane, time_lanes
+from offramp_calibrate.classifiers import HEADS
+from offramp_calibrate.evidence import UNKNOWN
 from offramp_calibrate.scaling import Scaling
 from offramp_export.backbones.backbone import Backbone
 from offramp_export.graph.walking import serialised
@@ -17,6 +19,7 @@ from offramp_export.lanes.exits import Exit, by_lane
 from offramp_export.lanes.linear import affine, margin, scaled
 from offramp_export.lanes.networks import Networks
 from offramp_export.lanes.slicing import Ending, Slice, stage_graphs
+from offramp_export.plan.job import Job
 
 _MOST_TIMED_WEIGHTS = 2**21  # in a head; larger ones, dozens at once, would fill the memory
 _LEAST_OVERHEAD = 0.02  # milliseconds a batch: a call into ONNX Runtime
@@ -43,18 +46,24 @@ def time_exits(
 
 
 def blank_profile(networks: Networks, exits: Sequence[Exit], head_rows: int) -> Profile:
-    (backbone,) = networks.recipes
+    backbones = list(networks.recipes)
+    lanes = (
+        TimedLane(
+            lane.size,
+            lane.precision,
+            tuple(Part(exit.cut.work, exit.width) for exit in members),
+            backbone=lane.backbone.name,
+            architecture=architecture_of(lane.backbone),
+            files=f"{backbones.index(lane.backbone) + 1}_",
+        )
+        for lane, members in by_lane(exits).items()
+    )
     return Profile(
         profile_format=1,
-        backbone=backbone.name,
-        architecture=architecture_of(backbone),
         image_size=networks.pixels.size,
-        batchable=backbone.batchable,
+        batchable=all(backbone.batchable for backbone in backbones),
         head_rows=max(2, min(head_rows, _MOST_TIMED_WEIGHTS // max(x.width for x in exits))),
-        lanes=tuple(
-            TimedLane(lane.size, lane.precision, tuple(Part(x.cut.work, x.width) for x in members))
-            for lane, members in by_lane(exits).items()
-        ),
+        lanes=tuple(lanes),
     )
 
 
@@ -71,12 +80,13 @@ def lane_graphs(networks: Networks, exits: Sequence[Exit], head_rows: int) -> It
 
 def blank_stages(networks: Networks, exits: Sequence[Exit], head_rows: int) -> list[ir.Model]:
     """Their heads have the right size but no meaning."""
-    return stage_graphs(networks.of, exits, [_blank_ending(exit, head_rows) for exit in exits])
+    return stage_graphs(networks.of, exits, [blank_ending(exit, head_rows) for exit in exits])
 
 
 def cost_of(profile: Profile, exit: Exit, head_rows: int) -> Cost:
     """An exit that the profile lacks lies between those that it has, by work and by pixels."""
-    lanes = [lane for lane in profile.lanes if lane.precision == exit.lane.precision]
+    kind = architecture_of(exit.backbone), exit.lane.precision
+    lanes = [lane for lane in profile.lanes if (lane.architecture, lane.precision) == kind]
     lanes.sort(key=lambda lane: lane.size)
     width = exit.width * head_rows / profile.head_rows
     reaches, overheads = zip(*(_cost_in(lane, exit.cut.work, width) for lane in lanes), strict=True)
@@ -97,7 +107,7 @@ def _cost_in(lane: TimedLane, work: float, width: float) -> Cost:
     return Cost(float(reach), float(unit * (1 + width / widths.mean())))
 
 
-def _blank_ending(exit: Exit, rows: int) -> Ending:
+def blank_ending(exit: Exit, rows: int) -> Ending:
     def add(graph: Slice) -> list[ir.Value]:
         row = np.linspace(1, 2, exit.width, dtype=np.float32)
         unit = scaled(graph, graph.features(exit.cut, exit.pooling), Scaling(row, row))
@@ -105,3 +115,18 @@ def _blank_ending(exit: Exit, rows: int) -> Ending:
         return graph.answer(scores, margin(graph, scores), rows)
 
     return add
+
+
+def head_rows(job: Job) -> int:
+    """A head has a row of weights for each class, or for each image that it stores."""
+    labels = job.split.labels[job.split.labels != UNKNOWN]
+    return len(labels if HEADS[job.request.head].stores_images else set(labels))
+
+
+def profile_for(job: Job, exits: Sequence[Exit]) -> Profile:
+    return job.profile or time_exits(job.networks, exits, head_rows(job), job.device)
+
+
+def costs_of(job: Job, profile: Profile, exits: Iterable[Exit]) -> dict[Exit, Cost]:
+    rows = head_rows(job)
+    return {exit: cost_of(profile, exit, rows) for exit in exits}

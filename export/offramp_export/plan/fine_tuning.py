@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Iterable, Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -21,10 +22,10 @@ from offramp_export.plan.job import Job
 log = logging.getLogger(__name__)
 
 
-def fine_tune(job: Job, backbone: Backbone, spec: str, rows: Mask, schedule: Schedule) -> Backbone:
+def fine_tune(job: Job, backbone: Backbone, rows: Mask, schedule: Schedule) -> Backbone:
     """The backbone after training on some rows. The cache keeps it, and its checkpoint."""
     named = [exit for exit in job.named if exit.backbone is backbone]
-    exits = named or spaced_exits(backbone, job.request.pooling)
+    exits = named or spaced_exits(backbone, job.request.poolings[0])
     if nameless := [exit for exit in exits if exit.cut.name not in backbone.layers]:
         raise UsageError(
             f"{nameless[0].name} lies inside a Keras layer, where no head can be trained. "
@@ -43,6 +44,7 @@ def fine_tune(job: Job, backbone: Backbone, spec: str, rows: Mask, schedule: Sch
     if not result.exists():
         log.info("Fine-tuning on %d images; the others will test the exits.", len(examples))
         lesson = Lesson(taps, inputs, seen.labels, schedule, checkpoint)
-        tuner_for(spec)(spec, backbone.size, lesson).save(result)
+        tuner_for(backbone.spec)(backbone.spec, backbone.size, lesson).save(result)
         checkpoint.unlink(missing_ok=True)
-    return Backbone.of(read_onnx(result), backbone.name, backbone.size)
+    tuned = Backbone.of(read_onnx(result), backbone.spec, backbone.size)
+    return replace(tuned, prefix=backbone.prefix)

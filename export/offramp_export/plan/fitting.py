@@ -12,6 +12,15 @@ from offramp_calibrate.plans import in_chain
 from offramp_calibrate.samples import Picture
 from offramp_export.lanes.exits import Exit
 from offramp_export.plan.job import Job
+from offramp_export.plan.rehearsing import Route
+
+
+class Alternative(NamedTuple):
+    """Another model that the user could have."""
+
+    name: str
+    route: Route
+    gain: float  # its accuracy less the reference's
 
 
 @dataclass(frozen=True)
@@ -24,6 +33,8 @@ class Choice:
     rows: Integers  # of the job's pictures that the evidence is about
     trainer: Trainer
     penalties: Mapping[Exit, float]
+    alternatives: Sequence[Alternative] = ()
+    remarks: Sequence[str] = ()  # on what the user might have expected instead
 
     @property
     def exits(self) -> list[Exit]:

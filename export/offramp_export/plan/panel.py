@@ -1,17 +1,21 @@
 """A set of images on which exits are scored, out of fold."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
 
 from offramp.progress import track
+from offramp_calibrate.classifiers import LS_SVM
 from offramp_calibrate.evaluation import macro_accuracy
 from offramp_calibrate.evidence import UNKNOWN, Evidence, Floats
+from offramp_calibrate.heads import PENALTIES, SCREENING_PENALTY
 from offramp_export.lanes.exits import Exit
 from offramp_export.plan.job import Job
 from offramp_export.plan.split import Split
+
+_STANDARD_ERRORS = 2
 
 
 class Scored(NamedTuple):
@@ -19,6 +23,9 @@ class Scored(NamedTuple):
     penalty: float
     accuracy: float  # the mean of overall and macro
     misfit: float
+
+
+Scores = Mapping[Exit, Scored]
 
 
 class Panel:
@@ -32,6 +39,23 @@ class Panel:
         self.job.features.extract(penalties, self.split.pictures)
         exits = track(penalties, "Scoring exits", len(penalties))
         return {exit: self._score(exit, head, penalties[exit]) for exit in exits}
+
+    def screen(self, exits: Iterable[Exit]) -> dict[Exit, Scored]:
+        """With the quickest head, at one penalty."""
+        return self.score(LS_SVM, dict.fromkeys(exits, (SCREENING_PENALTY,)))
+
+    def tune(self, screened: Scores) -> dict[Exit, Scored]:
+        """Screened exits at their best penalty."""
+        others = [penalty for penalty in PENALTIES if penalty != SCREENING_PENALTY]
+        tried = self.score(LS_SVM, dict.fromkeys(screened, others))
+        return {x: min(screened[x], tried[x], key=lambda each: each.misfit) for x in screened}
+
+    def is_plainly_worse(self, one: Scored, other: Scored) -> bool:
+        """Whether one exit is less accurate than another by more than these images' luck."""
+        labels = self.split.labels[self.counted]
+        right = [(each.scores.argmax(axis=1) == labels)[labels != UNKNOWN] for each in (one, other)]
+        error = np.sqrt(np.count_nonzero(right[0] != right[1])) / len(right[0])
+        return bool(other.accuracy - one.accuracy > _STANDARD_ERRORS * error)
 
     def evidence(self, reference: Scored) -> Evidence:
         """With the reference as its only exit."""

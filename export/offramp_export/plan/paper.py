@@ -13,7 +13,7 @@ from offramp_export.plan.job import Job
 
 def choose_as_paper(job: Job) -> Choice:
     request, split = job.request, job.split
-    named = job.named or spaced_exits(job.backbones[-1], request.pooling)
+    named = job.named or spaced_exits(job.backbones[-1], request.poolings[0])
     exits = [exit.in_precision(request.precision.replace("auto", "fp32")) for exit in named]
     job.features.extract(exits, split.pictures)
 

@@ -13,9 +13,10 @@ class Request:
     head: str
     rule_name: str
     precision: str  # or "auto"
-    pooling: str
+    poolings: tuple[str, ...]  # to choose from
     scaling: str
     alpha: float
+    max_ms: float  # on the slowest path
     seed: int
     min_size: int
     rejects: bool

@@ -1,154 +1,155 @@
-"""Choose the plan: screen many exits cheaply, then settle the few that matter on every image."""
+"""Choose the plan: time the exits that survive screening, search, and test on every image."""
 
 import logging
-from collections.abc import Mapping, Sequence
+import math
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from dataclasses import replace
 
-from offramp.devices.profiles import FAST_PRECISION
-from offramp_calibrate import planning
-from offramp_calibrate.classifiers import HEADS, LS_SVM
-from offramp_calibrate.evidence import RISK, UNKNOWN
-from offramp_calibrate.heads import PENALTIES, SCREENING_PENALTY
-from offramp_calibrate.losses import LossMeter, are_enough
-from offramp_calibrate.plans import Candidate
-from offramp_export.lanes.exits import Exit, Lane, whole
-from offramp_export.lanes.features import NonFiniteFeatures
-from offramp_export.plan.costs import Cost, cost_of, time_exits
-from offramp_export.plan.fitting import Choice
+import numpy as np
+
+from offramp.devices.timing import time_steps
+from offramp.errors import OfframpError
+from offramp_calibrate.classifiers import LS_SVM
+from offramp_calibrate.evidence import UNKNOWN, Integers, route, shares
+from offramp_calibrate.planning import NoPlan
+from offramp_export.lanes.exits import Exit
+from offramp_export.plan.costs import costs_of, profile_for
+from offramp_export.plan.fitting import Alternative, Choice
 from offramp_export.plan.job import Job
-from offramp_export.plan.panel import Panel, Scored
-from offramp_export.plan.space import space_of
+from offramp_export.plan.panel import Panel
+from offramp_export.plan.pool import Pool, ranked_references
+from offramp_export.plan.rehearsing import Route, with_blank_heads
+from offramp_export.plan.screening import screen
 
 log = logging.getLogger(__name__)
 
-_SCREENING_IMAGES = 3200
+_MENU_ALPHAS = (0.005, 0.01, 0.02, 0.04, 0.08)
 _FINAL_REFERENCES = 3
-_LEAST_SPEED_UP = 1.1
-_HARMLESS_LOSS = 0.02  # past this, FP32 is screened at every size beside the fast precision
-
-Scores = Mapping[Exit, Scored]
+_TRIES = 4  # at a plan whose slowest path, timed whole, is within --max-ms
+_LEEWAY = 0.97
 
 
 def choose_fastest(job: Job) -> Choice:
-    request = job.request
-    panel = Panel(job, job.split.sample(_SCREENING_IMAGES, request.seed))
-    scores = screen(job, panel)
-    costs = exit_costs(job, list(scores))
-    leading = _references(job, scores)[:_FINAL_REFERENCES]
-    tuned = panel.score(LS_SVM, dict.fromkeys(leading, PENALTIES))
-    reference = _references(job, tuned)[0]
-
-    candidates = {exit: Candidate(exit.lane, exit.cut.position, *costs[exit]) for exit in scores}
-    exit_of = {candidate: exit for exit, candidate in candidates.items()}
-    planner = planning.Planner(
-        _pool(job, candidates, reference, scores), request.rule, request.alpha
-    )
-    proposed = planner.propose(
-        panel.evidence(tuned[reference]),
-        {candidates[exit]: scored.scores for exit, scored in {**scores, **tuned}.items()},
-        _worth(job, panel, tuned[reference]),
-    )
-
-    finalists = [exit_of[each] for plan in proposed for each in (*plan.exits, plan.reference)]
-    tuned |= panel.score(LS_SVM, {exit: PENALTIES for exit in finalists if exit not in tuned})
-    penalties = {exit: tuned[exit].penalty for exit in [reference, *finalists]}
-    is_sample = len(panel.split.pictures) < len(job.split.pictures)
-    if is_sample:
-        panel = Panel(job, job.split)
-    # Other heads are too slow to screen with, so they take over the exits and their penalties.
-    if is_sample or request.head != LS_SVM:
-        tuned = panel.score(request.head, {x: [each] for x, each in penalties.items()})
-    plan, evidence = planner.settle(
-        proposed,
-        panel.evidence(tuned[reference]),
-        {candidates[exit]: scored.scores for exit, scored in tuned.items()},
-    )
-    blends = dict(zip(map(exit_of.__getitem__, plan.exits), plan.blends, strict=True))
-    return Choice(
-        blends, exit_of[plan.reference], evidence, panel.counted, panel.trainer, penalties
-    )
+    search, limit = _Search(job), _LEEWAY * job.request.max_ms
+    with suppress(NoPlan):
+        for _ in range(_TRIES):
+            choice = search.choose(limit)
+            # Another machine's stages cannot be timed here.
+            slowest = 0 if job.profile or limit == math.inf else _slowest_path(job, choice.exits)
+            if slowest <= job.request.max_ms:
+                alternatives, remarks = search.alternatives(limit), search.remarks(choice.exits)
+                return replace(choice, alternatives=list(alternatives), remarks=list(remarks))
+            limit = (
+                _LEEWAY * min(limit, search.time_of(choice.exits)) * job.request.max_ms / slowest
+            )
+    raise OfframpError(search.why_none_fits())
 
 
-def _pool(
-    job: Job, candidates: Mapping[Exit, Candidate], reference: Exit, scores: Scores
-) -> planning.Space:
-    precision, space = job.request.precision, space_of(job)
-    allowed = {
-        exit: candidate
-        for exit, candidate in candidates.items()
-        if precision in ("auto", exit.lane.precision) or job.task.given
-    }
-    return planning.Space(
-        list(allowed.values()),
-        candidates[reference],
-        named=[[allowed[exit] for exit in plan] for plan in space.plans(allowed)],
-        endings=[allowed[exit] for exit in space.endings(list(allowed))],
-        substitute=None
-        if reference in allowed
-        else allowed[_references(job, scores, precision)[0]],
-    )
+class _Search:
+    def __init__(self, job: Job) -> None:
+        self._job, self._alphas = job, sorted({job.request.alpha, *_MENU_ALPHAS})
+        self._panel, scores, self._faster = screen(job, self._alphas)
+        self._costs = costs_of(job, profile_for(job, list(scores)), scores)
+        leading = ranked_references(job, scores)[:_FINAL_REFERENCES]
+        self._tuned = self._panel.tune({exit: scores[exit] for exit in leading})
+        self._reference, self._scores = (
+            ranked_references(job, self._tuned)[0],
+            {**scores, **self._tuned},
+        )
+        self._pool = Pool(self._panel, self._scores, self._costs, self._reference)
+
+    def choose(self, limit: float) -> Choice:
+        job, request, panel, pool = self._job, self._job.request, self._panel, self._pool
+        proposed = pool.propose(request.alpha, limit)
+        finalists = [self._reference, *pool.exits_in(proposed)]
+        self._tuned |= panel.tune({x: self._scores[x] for x in finalists if x not in self._tuned})
+        scores, penalties = self._tuned, {exit: self._tuned[exit].penalty for exit in finalists}
+        is_sample = len(panel.split.pictures) < len(job.split.pictures)
+        if is_sample:
+            panel = Panel(job, job.split)
+        # Other heads are too slow to screen with, so they take over the exits and their penalties.
+        if is_sample or request.head != LS_SVM:
+            scores = panel.score(request.head, {x: [each] for x, each in penalties.items()})
+        plan, evidence = pool.settle(proposed, request.alpha, panel, scores)
+        blends = dict(zip(pool.exits(plan.exits), plan.blends, strict=True))
+        (reference,) = pool.exits([plan.reference])
+        return Choice(blends, reference, evidence, panel.counted, panel.trainer, penalties)
+
+    def alternatives(self, limit: float) -> Iterator[Alternative]:
+        """The best plans for other alphas, and the reference alone in each precision."""
+        request = self._job.request
+        if request.rule.promises and request.head == LS_SVM and not request.rejects:
+            for alpha in (alpha for alpha in self._alphas if alpha != request.alpha):
+                with suppress(NoPlan):
+                    yield self._alternative(alpha, limit)
+        for exit in self._scores:
+            if exit.in_precision("fp32") == self._reference:
+                name, answers = (
+                    f"the reference in {exit.lane.precision.upper()}",
+                    self._answers(exit),
+                )
+                yield Alternative(name, Route([exit], [1]), self._gain(answers))
+
+    def remarks(self, exits: Sequence[Exit]) -> Iterator[str]:
+        """Why a lane is in FP32, if its backbone is faster in another precision."""
+        lanes = {exit.lane: exit for exit in exits}
+        for backbone, fast in self._faster.items():
+            slow = [
+                exit
+                for lane, exit in lanes.items()
+                if lane.backbone is backbone and replace(lane, precision=fast.name) not in lanes
+            ]
+            if not slow:
+                continue
+            if slow[-1] is not exits[-1]:
+                cause = "and the search found no faster plan that makes up for that"
+            elif self._job.task.given:
+                cause = "and your classifier has the last word as it is"
+            else:
+                cause = "and no faster plan with it can be shown to keep alpha on these images"
+            name, sides = fast.name.upper(), " and ".join(str(min(x.lane.size)) for x in slow)
+            yield (
+                f"{backbone.name} stays in FP32 at {sides} px, though {name} is "
+                f"{fast.speed_up:.1f} times as fast: {name} changed {fast.changed:.1%} of a "
+                f"sample's answers, {cause}."
+            )
+
+    def time_of(self, exits: Sequence[Exit]) -> float:
+        """Of the slowest path, as the sum of its timed parts."""
+        reaches = {exit.lane: self._costs[exit].reach for exit in exits}
+        return sum(reaches.values()) + sum(self._costs[exit].overhead for exit in exits)
+
+    def why_none_fits(self) -> str:
+        request, enough = self._job.request, ""
+        for alpha in (alpha for alpha in self._alphas[::-1] if alpha > request.alpha):
+            with suppress(NoPlan):
+                self._alternative(alpha, _LEEWAY * request.max_ms)
+                enough = f" ({alpha:g} would do)"
+        alone = self.time_of([self._reference])
+        return (
+            f"No plan whose slowest path takes at most {request.max_ms:g} ms can be shown to stay "
+            f"within alpha of {self._reference}, which takes {alone:.3g} ms "
+            f"alone. Raise --max-ms, raise --alpha{enough}, or give smaller backbones."
+        )
+
+    def _alternative(self, alpha: float, limit: float) -> Alternative:
+        proposed = self._pool.propose(alpha, limit)
+        plan, evidence = self._pool.settle(proposed, alpha, self._panel, self._scores)
+        leaves, answers = route(evidence.exits, self._job.request.rule.thresholds(evidence, alpha))
+        taken = Route(self._pool.exits(plan.exits), shares(leaves, len(plan.exits)).tolist())
+        return Alternative(f"--alpha {alpha:g}", taken, self._gain(answers))
+
+    def _answers(self, exit: Exit) -> Integers:
+        return np.asarray(self._scores[exit].scores.argmax(axis=1))
+
+    def _gain(self, answers: Integers) -> float:
+        labels = self._panel.split.labels[self._panel.counted]
+        gains = 1.0 * (answers == labels) - (self._answers(self._reference) == labels)
+        return float(gains[labels != UNKNOWN].mean())
 
 
-def _worth(job: Job, panel: Panel, reference: Scored) -> float:
-    """Of all the job's images, if they are like the panel's."""
-    growth = len(job.split.pictures) / len(panel.split.pictures)
-    return LossMeter(panel.evidence(reference)).worth * growth
-
-
-def exit_costs(job: Job, exits: Sequence[Exit]) -> dict[Exit, Cost]:
-    """A head has a row of weights for each class, or for each image that it stores."""
-    labels = job.split.labels[job.split.labels != UNKNOWN]
-    rows = len(labels if HEADS[job.request.head].stores_images else set(labels))
-    profile = job.profile or time_exits(job.networks, exits, rows, job.device)
-    return {exit: cost_of(profile, exit, rows) for exit in exits}
-
-
-def screen(job: Job, panel: Panel) -> Scores:
-    """Score the reference's lane, and then the other lanes that could help."""
-    scores: dict[Exit, Scored] = {}
-
-    def score(exits: Sequence[Exit], precision: str) -> float:
-        """Add exits to `scores`, and return the best accuracy among them."""
-        exits = [exit.in_precision(precision) for exit in exits]
-        new = [exit for exit in exits if exit not in scores]
-        scores.update(panel.score(LS_SVM, dict.fromkeys(new, (SCREENING_PENALTY,))))
-        return max((scores[exit].accuracy for exit in exits), default=0)
-
-    space, (backbone,) = space_of(job), job.backbones
-    score(space.main_lane(backbone), "fp32")
-    worth = _worth(job, panel, scores[_references(job, scores)[0]])
-    has_choice = are_enough(worth, job.request.alpha, RISK)
-    others = space.other_lanes(backbone) if has_choice or not space.is_searched else []
-    convertible = space.convertible([*space.main_lane(backbone), *others])
-    if job.request.precision != "auto":
-        score(convertible, job.request.precision)
-        return scores
-    if has_choice and convertible and (fast := _faster_precision(job)):
-        lane = [exit for exit in convertible if exit.lane == convertible[0].lane]
-        try:
-            score(convertible, fast)
-            if score(lane, "fp32") - score(lane, fast) <= _HARMLESS_LOSS:
-                return scores
-        except NonFiniteFeatures:
-            log.info("The backbone overflows in %s, so it stays in FP32.", fast.upper())
-    score(others, "fp32")
-    return scores
-
-
-def _faster_precision(job: Job) -> str | None:
-    """INT8 on a CPU and FP16 on a GPU, if this backbone does run faster in it."""
-    fast, (backbone,) = FAST_PRECISION[job.device.kind], job.backbones
-    ends = [whole(Lane.native(backbone, each), job.request.pooling) for each in ("fp32", fast)]
-    profile = job.profile or time_exits(job.networks, ends, 2, job.device)
-    slow_time, fast_time = (sum(cost_of(profile, exit, 2)) for exit in ends)
-    log.info(
-        "%s runs the backbone at %.1f times the speed of FP32.", fast.upper(), slow_time / fast_time
-    )
-    return fast if slow_time > _LEAST_SPEED_UP * fast_time else None
-
-
-def _references(job: Job, scores: Scores, precision: str = "fp32") -> list[Exit]:
-    """The exits that could be the reference, the most accurate first."""
-    space = space_of(job)
-    main = [x.in_precision(precision) for each in job.backbones for x in space.main_lane(each)]
-    scored = [exit for exit in space.references(main) if exit in scores]
-    return sorted(scored, key=lambda exit: (-scores[exit].accuracy, scores[exit].misfit))
+def _slowest_path(job: Job, exits: Sequence[Exit]) -> float:
+    (rehearsal,) = with_blank_heads(job, [Route(exits, [0] * len(exits))])
+    (laps,) = time_steps([rehearsal.slowest_path(job.networks.pixels.size, job.device)], seconds=1)
+    return sum(laps) / job.device.batch_size

@@ -2,9 +2,12 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Collection, Sequence
+from dataclasses import replace
 from itertools import product
 
 from offramp_export.backbones.backbone import Backbone
+from offramp_export.backbones.cuts import Cut
+from offramp_export.graph.image_input import Size
 from offramp_export.lanes.exits import Exit, Lane, by_lane
 from offramp_export.plan.candidates import candidate_exits, smaller_lanes
 from offramp_export.plan.job import Job
@@ -21,15 +24,15 @@ class Space(ABC):
         self._job = job
 
     @abstractmethod
-    def main_lane(self, backbone: Backbone) -> list[Exit]:
+    def main_lane(self, backbone: Backbone, pooling: str) -> list[Exit]:
         """The exits in the backbone's largest lane, which is where a reference may lie."""
 
     @abstractmethod
-    def other_lanes(self, backbone: Backbone) -> list[Exit]: ...
+    def other_lanes(self, backbone: Backbone, pooling: str) -> list[Exit]: ...
 
     @abstractmethod
     def references(self, exits: Sequence[Exit]) -> list[Exit]:
-        """Those of some main lanes' exits that could be the reference."""
+        """Those that could be the reference, whatever their precision."""
 
     @abstractmethod
     def plans(self, exits: Collection[Exit]) -> list[list[Exit]]:
@@ -46,17 +49,16 @@ class Space(ABC):
 class Searched(Space):
     is_searched = True
 
-    def main_lane(self, backbone: Backbone) -> list[Exit]:
+    def main_lane(self, backbone: Backbone, pooling: str) -> list[Exit]:
         given = [exit for exit in self._job.task.given if exit.backbone is backbone]
-        return [*candidate_exits(Lane.native(backbone), self._job.request.pooling), *given]
+        return [*candidate_exits(Lane.native(backbone), pooling), *given]
 
-    def other_lanes(self, backbone: Backbone) -> list[Exit]:
-        request = self._job.request
-        lanes = smaller_lanes(backbone, request.min_size)
-        return [exit for lane in lanes for exit in candidate_exits(lane, request.pooling)]
+    def other_lanes(self, backbone: Backbone, pooling: str) -> list[Exit]:
+        lanes = smaller_lanes(backbone, self._job.request.min_size)
+        return [exit for lane in lanes for exit in candidate_exits(lane, pooling)]
 
     def references(self, exits: Sequence[Exit]) -> list[Exit]:
-        return self.endings(exits)
+        return self.endings([exit for exit in exits if exit.lane.is_native])
 
     def endings(self, exits: Sequence[Exit]) -> list[Exit]:
         if self._job.request.reject_share:
@@ -68,20 +70,20 @@ class Searched(Space):
 
 
 class Named(Space):
-    """The user's exits all stay, and the last is the reference. Only precisions are chosen."""
+    """The user's exits all stay, and the last is the reference. Only their forms are chosen."""
 
     is_searched = False
 
-    def main_lane(self, backbone: Backbone) -> list[Exit]:
-        own = [exit for exit in self._job.named if exit.backbone is backbone]
+    def main_lane(self, backbone: Backbone, pooling: str) -> list[Exit]:
+        own = self._of(backbone, pooling)
         return [exit for exit in own if exit.lane == own[-1].lane]
 
-    def other_lanes(self, backbone: Backbone) -> list[Exit]:
-        main = self.main_lane(backbone)
-        return [x for x in self._job.named if x.backbone is backbone and x not in main]
+    def other_lanes(self, backbone: Backbone, pooling: str) -> list[Exit]:
+        own = self._of(backbone, pooling)
+        return [exit for exit in own if exit.lane != own[-1].lane]
 
     def references(self, exits: Sequence[Exit]) -> list[Exit]:
-        return [exit for exit in exits if exit.in_precision("fp32") == self._job.named[-1]]
+        return [exit for exit in exits if _place(exit) == _place(self._job.named[-1])]
 
     def convertible(self, exits: Sequence[Exit]) -> list[Exit]:
         """A named lane has one precision, so the exits on the way to a given one stay too."""
@@ -89,12 +91,20 @@ class Named(Space):
 
     def plans(self, exits: Collection[Exit]) -> list[list[Exit]]:
         named, precisions = self._job.named, sorted({exit.lane.precision for exit in exits})
-        lanes = list(by_lane(named))
+        lanes, found = list(by_lane(named)), {(_place(x), x.lane.precision): x for x in exits}
         plans = (
-            [exit.in_precision(chosen[lanes.index(exit.lane)]) for exit in named]
+            [(_place(exit), chosen[lanes.index(exit.lane)]) for exit in named]
             for chosen in product(precisions, repeat=len(lanes))
         )
-        return [plan for plan in plans if all(exit in exits for exit in plan)]
+        return [[found[key] for key in plan] for plan in plans if found.keys() >= set(plan)]
+
+    def _of(self, backbone: Backbone, pooling: str) -> list[Exit]:
+        own = [exit for exit in self._job.named if exit.backbone is backbone]
+        return [x if x in self._job.task.given else replace(x, pooling=pooling) for x in own]
+
+
+def _place(exit: Exit) -> tuple[Backbone, Size, Cut]:
+    return exit.backbone, exit.lane.size, exit.cut
 
 
 def space_of(job: Job) -> Space:

@@ -27,10 +27,7 @@ class Task(ABC):
     """Exits whose output is class scores already. They need no head, and stay as they are."""
 
     @abstractmethod
-    def labels(
-        self, pictures: Sequence[Picture], features: Features, alongside: Sequence[Exit]
-    ) -> Integers:
-        """If they take a pass, the exits `alongside` share it."""
+    def labels(self, pictures: Sequence[Picture], features: Features) -> Integers: ...
 
     @abstractmethod
     def trainer(
@@ -58,9 +55,7 @@ class Labelling(Task):
         check_trainable(dataset.labels)
         self.dataset, self.classes = dataset, tuple(dataset.classes)
 
-    def labels(
-        self, pictures: Sequence[Picture], features: Features, alongside: Sequence[Exit]
-    ) -> Integers:
+    def labels(self, pictures: Sequence[Picture], features: Features) -> Integers:
         labels = [picture.label for picture in pictures if picture.label is not None]
         if lost := sorted(set(self.classes) - set(labels)):
             raise DataError(f"No image of the class {lost[0]!r} could be read.")
@@ -103,11 +98,7 @@ class Imitation(Task):
         self.given, self.classes = [self._classifier], class_names(self._classifier.cut, names)
         self.dataset = dataset and replace(dataset, labels=[""] * len(dataset.labels))
 
-    def labels(
-        self, pictures: Sequence[Picture], features: Features, alongside: Sequence[Exit]
-    ) -> Integers:
-        sharing = [exit for exit in alongside if exit.lane == self._classifier.lane]
-        features.extract([*sharing, self._classifier], pictures)
+    def labels(self, pictures: Sequence[Picture], features: Features) -> Integers:
         answers: Integers = features.of(self._classifier, pictures).argmax(axis=1)
         if len(set(answers)) < 2:
             raise DataError(

@@ -17,6 +17,7 @@ from offramp_export.backbones.cuts import Cut
 from offramp_export.backbones.standardising import forget_shapes
 from offramp_export.graph.building import typed, with_outputs
 from offramp_export.precision.convolutions import norms_as_convolutions
+from offramp_export.precision.dense import is_mostly_dense, quantise_dense_layers
 from offramp_export.precision.equalising import equalise
 from offramp_export.precision.rounding import round_weights
 
@@ -46,6 +47,10 @@ def to_int8(
     Weights take 7 bits, since x86 CPUs without VNNI add pairs of products in 16 bits, which 8-bit
     weights overflow. Careful rounding wins back more than that bit costs.
     """
+    model = _typed(backbone, cuts)
+    if is_mostly_dense(model):
+        ends = [cut for cut in backbone.cuts if cut.ends_block]
+        return quantise_dense_layers(_typed(backbone, [*cuts, *ends]), inputs)
     feeds = ({backbone.image.name: batch} for batch in inputs)
 
     class Reader(quantization.CalibrationDataReader):  # type: ignore[misc]
@@ -54,7 +59,7 @@ def to_int8(
 
     with tempfile.TemporaryDirectory() as scratch, _quiet():
         source, target = Path(scratch, "fp32.onnx"), Path(scratch, "int8.onnx")
-        model = norms_as_convolutions(_typed(backbone, cuts), inputs[0])
+        model = norms_as_convolutions(model, inputs[0])
         ir.save(round_weights(equalise(model, inputs), inputs), source)
         quantization.quantize_static(
             source,

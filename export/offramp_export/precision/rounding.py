@@ -13,6 +13,7 @@ import numpy as np
 import onnx_ir as ir
 from numpy.lib.stride_tricks import sliding_window_view
 from numpy.typing import NDArray
+from scipy import linalg
 
 from offramp_export.precision.convolutions import (
     Convolution,
@@ -39,7 +40,9 @@ def round_weights(model: ir.Model, inputs: Sequence[NDArray[Any]]) -> ir.Model:
             for conv, patches in zip(chunk, samples, strict=True):
                 patches.append(_sample_patches(conv, values[conv.source][0], each, generator))
         for conv, patches in zip(chunk, samples, strict=True):
-            _round(conv, np.concatenate(patches, axis=2))
+            filters = conv.weight.reshape(*conv.weight.shape[:2], -1)
+            filters, shift = round_filters(filters, np.concatenate(patches, axis=2))
+            conv.weight, conv.bias = filters.reshape(conv.weight.shape), conv.bias + shift
     return with_convolutions(model, convolutions)
 
 
@@ -69,9 +72,14 @@ def _sample_patches(
     return np.moveaxis(patches, 1, -1).reshape(len(conv.weight), -1, len(places))
 
 
-def _round(conv: Convolution, patches: Floats) -> None:
-    filters = conv.weight.reshape(*conv.weight.shape[:2], -1)
-    step = np.abs(filters).max(axis=2, keepdims=True).clip(1e-30) / LEVELS
+def step_of(filters: Floats) -> Floats:
+    """Between the levels of each filter, whose weights lie along the last axis."""
+    return np.asarray(np.abs(filters).max(axis=-1, keepdims=True).clip(1e-30) / LEVELS)
+
+
+def round_filters(filters: Floats, patches: Floats) -> tuple[Floats, Floats]:
+    """Groups × filters × weights, given groups × weights × places; and what the biases gain."""
+    step = step_of(filters)
     mean = patches.mean(axis=2, keepdims=True)
     feedback = _feedback(patches - mean)
 
@@ -87,8 +95,7 @@ def _round(conv: Convolution, patches: Floats) -> None:
             errors[:, i] = exact[:, i] - value.round().clip(-LEVELS, LEVELS)
 
     change = errors.swapaxes(1, 2) * step
-    conv.weight = (filters - change).reshape(conv.weight.shape)
-    conv.bias = conv.bias + (change @ mean)[:, :, 0]
+    return filters - change, (change @ mean)[:, :, 0]
 
 
 def _feedback(centred: Floats) -> Floats:
@@ -96,10 +103,16 @@ def _feedback(centred: Floats) -> Floats:
 
     It is the unit lower triangle L of covariance = Lᵀ D L.
     """
-    covariance = centred @ centred.swapaxes(1, 2)
+    is_single = len(centred) == 1  # then it may be large, and NumPy's stacked routines are slow
+    covariance = (centred[0] @ centred[0].T)[np.newaxis] if is_single else centred @ centred.mT
     diagonal = np.einsum("gii->gi", covariance)
     diagonal += _DAMPING * diagonal.mean(axis=1, keepdims=True) + 1e-20
-    upper = np.linalg.cholesky(covariance[:, ::-1, ::-1])[:, ::-1, ::-1]
+    backwards = covariance[:, ::-1, ::-1]
+    if is_single:
+        lower = linalg.cholesky(backwards[0], lower=True, check_finite=False)[np.newaxis]
+    else:
+        lower = np.linalg.cholesky(backwards)
+    upper = lower[:, ::-1, ::-1]
     return np.ascontiguousarray(
         upper.swapaxes(1, 2) / np.einsum("gii->gi", upper)[:, :, np.newaxis]
     )

@@ -6,11 +6,8 @@ from importlib.metadata import version
 from pathlib import Path
 
 import numpy as np
-from msgspec.structs import replace
 
 from offramp.devices.executors import open_executor, run_every_stage
-from offramp.devices.profiles import chain
-from offramp.devices.timing import time_steps
 from offramp.format.folder import WEIGHTS, sha256_of, stage_path
 from offramp.format.metadata import Origin, StageInfo, known_image
 from offramp.format.stage_files import write_stage
@@ -20,12 +17,11 @@ from offramp_calibrate.heads import Head
 from offramp_calibrate.record import Record
 from offramp_calibrate.samples import group_names_of, outlines_of
 from offramp_calibrate.settings import calibrated
-from offramp_export.graph.walking import serialised
-from offramp_export.lanes.exits import Lane, from_image, whole
-from offramp_export.plan.costs import blank_stages
+from offramp_export.lanes.exits import from_image
 from offramp_export.plan.fitting import FittedPlan
 from offramp_export.plan.split import Split
-from offramp_export.write.checking import check_against_heads, rehearsal
+from offramp_export.write.checking import check_against_heads
+from offramp_export.write.speeds import with_speeds
 from offramp_export.write.stages import plan_graphs, share_weights
 
 _CHECKED_IMAGES = 32
@@ -48,7 +44,7 @@ def write_model(folder: Path, plan: FittedPlan) -> tuple[StageInfo, ...]:
     image = known_image(networks.pixels.size)
     known = [output.scores[0].tolist() for output in run_every_stage(executor, restarts, [image])]
     origin = Origin(
-        backbone=choice.reference.backbone.name,
+        backbone=", ".join(dict.fromkeys(exit.backbone.name for exit in exits)),
         method=request.method,
         head=request.head,
         reference=str(choice.reference),
@@ -78,6 +74,7 @@ def write_model(folder: Path, plan: FittedPlan) -> tuple[StageInfo, ...]:
             exit=exit.name,
             preprocessing=networks.recipes[exit.backbone],
             precision=exit.lane.precision,
+            pooling=exit.pooling,
             from_image=restarts[index],
             blends=blend > 0,
             known_scores=tuple(known[index]),
@@ -85,23 +82,7 @@ def write_model(folder: Path, plan: FittedPlan) -> tuple[StageInfo, ...]:
         )
         for index, (exit, head, blend, _) in enumerate(plan.stages)
     ]
-    stages = calibrated(drafts, choice.evidence, request.alpha)
-
-    stream, count = rehearsal(executor, stages, device)
-    (uncut,) = blank_stages(
-        networks, [whole(Lane.native(choice.reference.backbone), request.pooling)], 2
-    )
-    every_stage = partial(run_every_stage, executor, restarts, [image] * device.batch_size)
-    laps, (total,), (baseline,) = time_steps(
-        [every_stage, stream, chain([serialised(uncut)], networks.pixels.size, device)], seconds=1
-    )
-    origin = replace(
-        origin, backbone_milliseconds=baseline / device.batch_size, model_milliseconds=total / count
-    )
-    stages = tuple(
-        replace(stage, origin=origin, milliseconds=lap / device.batch_size)
-        for stage, lap in zip(stages, laps, strict=True)
-    )
+    stages = with_speeds(calibrated(drafts, choice.evidence, request.alpha), plan, executor)
     for path, graph, stage in zip(paths, graphs, stages, strict=True):
         write_stage(path, graph, stage)
     _record(job.split, choice.evidence).save(folder, stages[0].export_id)

@@ -1,7 +1,8 @@
-"""A kit: a backbone's candidate stages, which a machine with only the runtime can time."""
+"""A kit: backbones' candidate stages, which a machine with only the runtime can time."""
 
 import logging
 import tempfile
+from collections.abc import Sequence
 from pathlib import Path
 
 import numpy as np
@@ -13,7 +14,7 @@ from offramp.errors import UsageError
 from offramp.format.metadata import known_image
 from offramp_calibrate.publishing import publishing
 from offramp_export.backbones.backbone import Backbone
-from offramp_export.backbones.preprocessing import make_recipe
+from offramp_export.backbones.preprocessing import at_one_size, make_recipe
 from offramp_export.lanes.cache import Cache
 from offramp_export.lanes.exits import Lane, by_lane
 from offramp_export.lanes.networks import Networks
@@ -28,25 +29,27 @@ _HEAD_ROWS = 100
 _SMALLEST_SIDE = 32
 
 
-def write_kit(backbone: Backbone, out: Path) -> None:
+def write_kit(backbones: Sequence[Backbone], out: Path) -> None:
     """Time does not depend on the numbers, so it needs no images and no preprocessing."""
     _check_free(out)
-    recipe = make_recipe(backbone, "none" if backbone.image.dtype == np.uint8 else "inception")
+    presets = ("none" if each.image.dtype == np.uint8 else "inception" for each in backbones)
+    recipes = at_one_size({x: make_recipe(x, y) for x, y in zip(backbones, presets, strict=True)})
     here = choose_device("cpu")
     exits = [
         exit.in_precision(precision)
+        for backbone in backbones
         for lane in (Lane.native(backbone), *smaller_lanes(backbone, _SMALLEST_SIDE))
         for exit in candidate_exits(lane, "grid")
         for precision in ("fp32", *FAST_PRECISION.values())
     ]
     with (
         tempfile.TemporaryDirectory() as scratch,
-        open_pixel_store(Path(scratch), recipe, here) as pixels,
+        open_pixel_store(Path(scratch), recipes[backbones[0]], here) as pixels,
         publishing(out, _check_free) as draft,
     ):
         Image.fromarray(known_image(pixels.size)).save(Path(scratch, "ranges.png"))
         pictures = pixels.read(None, scratch)
-        networks = Networks({backbone: recipe}, pictures, pixels, here, Cache(Path(scratch)))
+        networks = Networks(recipes, pictures, pixels, here, Cache(Path(scratch)))
         blank = blank_profile(networks, exits, _HEAD_ROWS)
         paths = [path for lane in blank.lanes for path in kit_files(draft, lane)]
         lanes = by_lane(exits).values()

@@ -20,6 +20,7 @@ class Device:
     kind: str  # "cpu" or "cuda"
     threads: int
     batch_size: int  # the most images in one run of a stage
+    exact: bool = False  # whether a GPU must multiply in full FP32, as a CPU does
 
 
 def choose_device(

@@ -1,4 +1,4 @@
-"""What a backbone's parts cost on one machine, so that a plan can be made for it on another."""
+"""What backbones' parts cost on one machine, so that a plan can be made for it on another."""
 
 import platform
 from collections.abc import Callable, Sequence
@@ -34,20 +34,23 @@ class Part(msgspec.Struct, frozen=True):
 
 
 class TimedLane(msgspec.Struct, frozen=True):
-    """The backbone at one size and precision."""
+    """A backbone at one size and precision."""
 
     size: tuple[Side, Side]
     precision: Annotated[str, msgspec.Meta(pattern="^(fp32|fp16|int8)$")]
     parts: Annotated[tuple[Part, ...], msgspec.Meta(min_length=1)]
     milliseconds: Milliseconds = 0  # a batch, with all the parts as one stage
+    backbone: str = ""
+    architecture: str = ""  # a digest that other weights in the same network leave as it is
+    files: str = ""  # how the names of its files in a kit start
 
 
 class Profile(msgspec.Struct, frozen=True, kw_only=True):
     """A kit's index is a profile that has no times yet."""
 
     profile_format: Literal[1]
-    backbone: str
-    architecture: str  # a digest that other weights in the same network leave as it is
+    backbone: str = ""  # release 0.1 gave these two once, for all its lanes
+    architecture: str = ""
     image_size: tuple[Side, Side]
     batchable: bool
     head_rows: Positive
@@ -64,9 +67,12 @@ class Profile(msgspec.Struct, frozen=True, kw_only=True):
 
 def read_profile(path: Path) -> Profile:
     try:
-        return msgspec.json.decode(path.read_bytes(), type=Profile)
+        profile = msgspec.json.decode(path.read_bytes(), type=Profile)
     except msgspec.MsgspecError as error:
         raise DataError(f"{path} is damaged, or is not an Offramp profile: {error}") from error
+    shared = {"backbone": profile.backbone, "architecture": profile.architecture}
+    lanes = (lane if lane.architecture else replace(lane, **shared) for lane in profile.lanes)
+    return replace(profile, lanes=tuple(lanes))
 
 
 def write_profile(path: Path, profile: Profile) -> None:
@@ -77,7 +83,7 @@ def write_profile(path: Path, profile: Profile) -> None:
 def kit_files(kit: Path, lane: TimedLane) -> list[Path]:
     """A graph for each part, and then one of the whole lane."""
     names = [*range(1, len(lane.parts) + 1), "whole"]
-    return [kit / f"{min(lane.size)}_{lane.precision}_{name}.onnx" for name in names]
+    return [kit / f"{lane.files}{min(lane.size)}_{lane.precision}_{name}.onnx" for name in names]
 
 
 def profile_kit(kit: Path, device: Device) -> Profile:
@@ -99,18 +105,30 @@ def time_lanes(
 ) -> Profile:
     """`graphs_of` is as `kit_files`. Lanes timed `together` take turns, so noise hits them all."""
     batch_size = device.batch_size if blank.batchable else 1
-    device, laps = Device(device.kind, device.threads, batch_size), []
+    device = Device(device.kind, device.threads, batch_size)
+
+    def chains_of(lane: TimedLane) -> list[Steps]:
+        """Its parts and then its whole, which for a lane of one part are the same."""
+        *parts, whole = graphs_of(lane)
+        plans = [parts, [whole]] if len(parts) > 1 else [parts]
+        return [chain(plan, blank.image_size, device) for plan in plans]
+
+    laps: list[list[list[float]]] = []
     turns = [blank.lanes] if together else [(lane,) for lane in blank.lanes]
     for lanes in track(turns, "Timing", len(turns)):
-        plans = (plan for graphs in map(graphs_of, lanes) for plan in (graphs[:-1], graphs[-1:]))
-        laps += time_steps([chain(plan, blank.image_size, device) for plan in plans], seconds=1)
+        by_lane = [chains_of(lane) for lane in lanes]
+        results = iter(time_steps([each for chains in by_lane for each in chains], seconds=1))
+        laps += ([next(results) for _ in chains] for chains in by_lane)
+        del by_lane  # its sessions, before the next lane's are opened
     timed = (
         replace(
             lane,
-            parts=tuple(replace(p, milliseconds=t) for p, t in zip(lane.parts, parts, strict=True)),
-            milliseconds=whole,
+            parts=tuple(
+                replace(p, milliseconds=t) for p, t in zip(lane.parts, own[0], strict=True)
+            ),
+            milliseconds=own[-1][0],
         )
-        for lane, parts, (whole,) in zip(blank.lanes, laps[::2], laps[1::2], strict=True)
+        for lane, own in zip(blank.lanes, laps, strict=True)
     )
     return replace(
         blank,

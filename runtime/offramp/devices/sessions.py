@@ -44,6 +44,7 @@ def open_session(
     if device.kind == "cuda":
         require_cuda()  # a Device may have come from another process
         provider, settings = PROVIDER, _CUDA_OPTIONS | {"enable_cuda_graph": str(int(capture))}
+        settings |= {"use_tf32": "0"} if device.exact else {}
         options.intra_op_num_threads = 1  # or each of dozens of sessions keeps an idle pool
     session = onnxruntime.InferenceSession(
         graph, options, providers=[(provider, settings)], enable_fallback=False

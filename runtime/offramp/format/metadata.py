@@ -32,10 +32,19 @@ class Recipe(msgspec.Struct, frozen=True):
         return self.height, self.width
 
 
+class MenuRow(msgspec.Struct, frozen=True):
+    """A model that the same images would give."""
+
+    name: str
+    accuracy: float  # out of fold
+    mean_milliseconds: float
+    worst_milliseconds: float
+
+
 class Origin(msgspec.Struct, frozen=True):
     """How the model was made. Prediction does not read it."""
 
-    backbone: str
+    backbone: str  # those that its stages are of, between commas
     method: str
     head: str
     reference: str
@@ -47,8 +56,9 @@ class Origin(msgspec.Struct, frozen=True):
     keeps_head: bool = False  # whether the last exit is the user's own classifier
     fine_tuned: bool = False
     profile: str | None = None  # the machine that the plan is for, if it was another
-    backbone_milliseconds: float = 0  # an image, through the whole network in FP32
+    backbone_milliseconds: float = 0  # an image, through the reference's whole backbone in FP32
     model_milliseconds: float = 0  # and through the chain, as it was exported
+    menu: tuple[MenuRow, ...] = ()
 
 
 class StageInfo(msgspec.Struct, frozen=True, kw_only=True):
@@ -57,7 +67,7 @@ class StageInfo(msgspec.Struct, frozen=True, kw_only=True):
     stage_count: Annotated[int, msgspec.Meta(gt=0)]
     weights_sha256: str
     classes: tuple[str, ...]
-    preprocessing: Recipe
+    preprocessing: Recipe  # only its size and fit are the same in every stage
     batchable: bool  # false where the backbone only computes one image at a time
     origin: Origin
     rule: str
@@ -68,6 +78,7 @@ class StageInfo(msgspec.Struct, frozen=True, kw_only=True):
     stage: int  # from 1
     exit: str
     precision: str
+    pooling: str | None = None
     from_image: bool  # or from the previous stage's activation
     blends: bool  # whether it mixes the previous stage's scores into its own
     known_scores: tuple[float, ...]  # for `known_image`

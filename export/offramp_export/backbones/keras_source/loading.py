@@ -2,7 +2,7 @@
 
 import difflib
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from contextlib import redirect_stdout
 from dataclasses import dataclass
 from pathlib import Path
@@ -17,6 +17,7 @@ from offramp_export.backbones.imported import Normalisation
 from offramp_export.graph.image_input import Size
 
 IMAGENET_SIZE = (224, 224)
+_TRANSFORMERS_PREPROCESSING = "preprocessor_config.json"
 
 
 @dataclass(frozen=True)
@@ -32,6 +33,7 @@ class Network:
 
 def load(spec: str, size: Size | None) -> Network:
     """Load a Keras application, a KerasHub preset, a Keras file or a SavedModel folder."""
+    keras.backend.clear_session()  # or unnamed layers are numbered on from the last network's
     try:
         if spec.startswith("keras:"):
             return _application(spec.removeprefix("keras:"), size)
@@ -73,14 +75,50 @@ def _application(name: str, size: Size | None) -> Network:
 def _preset(handle: str, size: Size | None) -> Network:
     import keras_hub  # slow, and only presets need it
 
+    if converter := keras_hub.layers.ImageConverter.from_preset(handle):
+        size = size or _fixed_size((None, *(converter.image_size or (None, None))))
+        converter.image_size = None  # leaves only its scaling
+        normalisation: Normalisation | None = measure_normalisation(converter)
+        settings = {}
+    else:
+        size, normalisation = _transformers_preprocessing(handle, size)
+        # A transformer's size is part of its layers, and DINOv2's own is 518 px.
+        resamples = "position_embedding_shape" in _backbone_arguments(handle)
+        settings = {"image_shape": (*size, 3)} if size and resamples else {}
     with redirect_stdout(None):  # some of its converters print a line for every weight
-        model = keras_hub.models.Backbone.from_preset(handle)
-    converter = keras_hub.layers.ImageConverter.from_preset(handle)
-    if converter is None:
-        return _keras_network(model, size)
-    size = size or _fixed_size((None, *(converter.image_size or (None, None))))
-    converter.image_size = None  # leaves only its scaling
-    return _keras_network(model, size, measure_normalisation(converter))
+        model = keras_hub.models.Backbone.from_preset(handle, **settings)
+    return _keras_network(model, size, normalisation)
+
+
+def _backbone_arguments(handle: str) -> Collection[str]:
+    from keras_hub.src.utils.preset_utils import get_preset_loader
+
+    return inspect.signature(get_preset_loader(handle).check_backbone_class()).parameters
+
+
+def _transformers_preprocessing(
+    handle: str, size: Size | None
+) -> tuple[Size | None, Normalisation | None]:
+    """KerasHub does not read the file in which a Transformers repository states it."""
+    from keras_hub.src.utils.preset_utils import check_file_exists, load_json
+
+    if not check_file_exists(handle, _TRANSFORMERS_PREPROCESSING):
+        return size, None
+    settings = load_json(handle, _TRANSFORMERS_PREPROCESSING)
+    sides = settings.get("crop_size") or settings.get("size")
+    if isinstance(sides, dict):
+        sides = (
+            sides.get("height", sides.get("shortest_edge")),
+            sides.get("width", sides.get("shortest_edge")),
+        )
+    size = size or _fixed_size((None, *np.broadcast_to(sides, 2).tolist()))
+    if not (settings.get("do_normalize") and "image_mean" in settings):
+        return size, None
+    scale = settings.get("rescale_factor", 1 / 255) if settings.get("do_rescale", True) else 1
+    mean, std = (
+        np.divide(settings[x], scale).round(3).tolist() for x in ("image_mean", "image_std")
+    )
+    return size, {"mean": mean, "std": std, "bgr": False}
 
 
 def _keras_file(path: Path, size: Size | None) -> Network:

@@ -36,6 +36,14 @@ log = logging.getLogger(__name__)
 _DTYPES = {"tensor(uint8)": "uint8", "tensor(float16)": "float16", "tensor(float)": "float32"}
 
 
+Slot = tuple[str, str, tuple[int, ...]]
+
+
+def _slot(name: str, tensor: Any) -> Slot:
+    """A stage can read another's buffer in place if they agree in all this."""
+    return name, tensor.type, tuple(tensor.shape[1:])
+
+
 def buckets_for(batch_size: int) -> list[int]:
     """A full batch, its half, quarter and eighth, and one image. Each copies the weights."""
     return sorted({1, *(-(-batch_size // part) for part in (1, 2, 4, 8))})
@@ -103,25 +111,26 @@ class BufferExecutor:
         self._uncapturable: set[int] = set()
         chains: dict[int, list[BoundStage]] = {bucket: [] for bucket in buckets}
         for bucket, chain in chains.items():
-            shared: dict[str, Buffer] = {}
+            shared: dict[Slot, Buffer] = {}
             chain += (self._open_stage(*each, bucket, shared) for each in enumerate(graphs))
         return chains
 
     def _open_stage(
-        self, index: int, graph: Path | bytes, bucket: int, shared: dict[str, Buffer]
+        self, index: int, graph: Path | bytes, bucket: int, shared: dict[Slot, Buffer]
     ) -> BoundStage:
         """`shared` holds the buffers that the stages before this one offer to it."""
 
         def bind(capture: bool) -> BoundStage:
             session = open_session(graph, self._device, batch=bucket, capture=capture)
+            tensors = {x.name: x for x in (*session.get_inputs(), *session.get_outputs())}
             buffers = {
-                each.name: shared.get(each.name) or self._buffer(each, bucket)
-                for each in (*session.get_inputs(), *session.get_outputs())
+                name: shared.get(_slot(name, tensor)) or self._buffer(tensor, bucket)
+                for name, tensor in tensors.items()
             }
             stage = BoundStage(session, buffers, capture)
             for name, read_as in ((IMAGE, IMAGE), (NEXT_ACTIVATION, ACTIVATION)):
                 if name in buffers:
-                    shared[read_as] = buffers[name]
+                    shared[_slot(read_as, tensors[name])] = buffers[name]
             return stage
 
         if self._device.kind == "cuda" and index not in self._uncapturable:

@@ -1,0 +1,97 @@
+"""Time whole plans as they will run: the real cascade loop, with images that leave as expected.
+
+The heads have seen every image at hand, so on those a chain would look too fast.
+"""
+
+from collections.abc import Iterator, Sequence
+from functools import partial
+from types import SimpleNamespace
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from offramp.cascade import Cascade
+from offramp.devices.choosing import Device
+from offramp.devices.executors import (
+    Executor,
+    Row,
+    Scores,
+    StageOutput,
+    open_executor,
+    run_every_stage,
+)
+from offramp.devices.timing import Steps
+from offramp.format.metadata import known_image
+from offramp.images.decoding import batched
+from offramp_export.graph.image_input import Size
+from offramp_export.graph.walking import serialised
+from offramp_export.lanes.exits import Exit, from_image
+from offramp_export.lanes.slicing import stretches
+from offramp_export.plan.costs import blank_ending, head_rows
+from offramp_export.plan.job import Job
+
+_STREAM_IMAGES = 100
+
+
+class Route(NamedTuple):
+    exits: Sequence[Exit]
+    shares: Sequence[float]  # of the images that leave at each
+
+
+class Rehearsal:
+    """An executor for one route, on some of another executor's stages."""
+
+    def __init__(self, executor: Executor, stages: Sequence[int], route: Route) -> None:
+        self._executor, self._stages, self.patience = executor, stages, executor.patience
+        self._restarts, self._arrived = from_image(route.exits), [0] * len(stages)
+        reaching = np.cumsum(route.shares[::-1])[::-1]
+        self._rates = np.divide(route.shares, reaching.clip(1e-9))
+
+    def upload(self, images: Sequence[NDArray[np.uint8]]) -> Any:
+        return self._executor.upload(images)
+
+    def run(self, stage: int, rows: Sequence[Row], earlier: Sequence[Scores]) -> StageOutput:
+        before, rate = self._arrived[stage], float(self._rates[stage])
+        self._arrived[stage] += len(rows)
+        leaves = [
+            round((x + 1) * rate) > round(x * rate) for x in range(before, before + len(rows))
+        ]
+        scores, _, activation = self._executor.run(self._stages[stage], rows, earlier)
+        return StageOutput(scores, np.array(leaves, np.float32), activation)
+
+    def slowest_path(self, size: Size, device: Device) -> Steps:
+        """A batch through every stage, with a step for each."""
+        return partial(
+            run_every_stage, self, self._restarts, [known_image(size)] * device.batch_size
+        )
+
+    def stream(self, size: Size, device: Device) -> tuple[Steps, int]:
+        """One step, and the number of images in it."""
+        count = (
+            max(_STREAM_IMAGES, self.patience * device.batch_size)
+            if self._stages[1:]
+            else device.batch_size
+        )
+        images = enumerate([known_image(size)] * count)
+        batches = [dict(batch) for batch in batched(images, device.batch_size)]
+        stage = partial(SimpleNamespace, threshold=0.5, blends=False, rejects=False)
+        stages: list[Any] = [stage(from_image=restarts) for restarts in self._restarts]
+
+        def steps() -> Iterator[object]:
+            self._arrived = [0] * len(stages)
+            yield list(Cascade(self, stages, device.batch_size).run(batches))
+
+        return steps, count
+
+
+def with_blank_heads(job: Job, routes: Sequence[Route]) -> list[Rehearsal]:
+    """Routes that have a stage in common share its session."""
+    by_route = [stretches(route.exits) for route in routes]
+    distinct, rows = list(dict.fromkeys(x for each in by_route for x in each)), head_rows(job)
+    graphs = (x.graph(job.networks.of(x.exit.lane), blank_ending(x.exit, rows)) for x in distinct)
+    executor = open_executor(list(map(serialised, graphs)), job.device, always_full=True)
+    return [
+        Rehearsal(executor, [distinct.index(stretch) for stretch in own], route)
+        for own, route in zip(by_route, routes, strict=True)
+    ]

@@ -1,0 +1,104 @@
+"""Score the candidates on growing samples of the images, and drop the hopeless after each."""
+
+import logging
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from offramp_calibrate.evidence import UNKNOWN
+from offramp_export.backbones.backbone import Backbone
+from offramp_export.lanes.exits import Exit, by_lane
+from offramp_export.plan.costs import costs_of
+from offramp_export.plan.job import Job
+from offramp_export.plan.panel import Panel, Scores
+from offramp_export.plan.pool import Pool, ranked_references
+from offramp_export.plan.space import space_of
+from offramp_export.plan.survey import FastPrecision, Survey, survey
+
+log = logging.getLogger(__name__)
+
+_SCREENING_IMAGES = 3200  # a head's cost grows with their square, and a ranking gains little
+_FIRST_IMAGES, _FIRST_OF_EACH_CLASS, _GROWTH = 400, 4, 2.7
+_REFERENCES_KEPT = 3  # of each backbone that may yet have the best
+
+
+class Screening(NamedTuple):
+    panel: Panel  # the last and largest sample
+    scores: Scores  # of the survivors
+    faster: dict[Backbone, FastPrecision]
+
+
+def screen(job: Job, alphas: Sequence[float]) -> Screening:
+    """What survives is enough to plan for any of `alphas`."""
+    first, *later = (job.split.sample(size, job.request.seed) for size in _sample_sizes(job))
+    panel = Panel(job, first)
+    surveyed = survey(panel, max(alphas))
+    scores = surveyed.scores
+    if not space_of(job).is_searched:
+        return Screening(panel, scores, surveyed.faster)
+    for number, sample in enumerate(later):
+        survivors = _survivors(panel, scores, surveyed, alphas, neighbours=1 if number else 2)
+        panel = Panel(job, sample)
+        scores = panel.screen(survivors)
+    survivors = _survivors(panel, scores, surveyed, alphas, neighbours=1)
+    return Screening(panel, {exit: scores[exit] for exit in survivors}, surveyed.faster)
+
+
+def _sample_sizes(job: Job) -> list[int]:
+    labels, sizes = job.split.labels, [_SCREENING_IMAGES]
+    classes = len(set(labels) - {UNKNOWN})
+    size, least = (
+        float(min(len(labels), sizes[0])),
+        max(_FIRST_IMAGES, _FIRST_OF_EACH_CLASS * classes),
+    )
+    while space_of(job).is_searched and size > 1.5 * least:
+        size = max(size / _GROWTH, least)
+        sizes.insert(0, round(size))
+    return sizes
+
+
+def _survivors(
+    panel: Panel, scores: Scores, surveyed: Survey, alphas: Sequence[float], neighbours: int
+) -> list[Exit]:
+    """Whatever may be the reference, the exits of the best plans for it, and their neighbours.
+
+    Plans for larger and smaller alphas bring in the lanes on either side of those that look best.
+    """
+    job, request = panel.job, panel.job.request
+    contenders, costs = _contenders(panel, scores), costs_of(job, surveyed.profile, scores)
+    used: set[Exit] = set()
+    for leader, *_ in contenders.values():
+        pool = Pool(panel, scores, costs, leader)
+        for alpha in alphas:
+            used.update(pool.exits_in(pool.propose(alpha, request.max_ms)))
+    kept: set[Exit] = set()
+    for lane in by_lane(scores).values():
+        for place in (place for place, exit in enumerate(lane) if exit in used):
+            kept.update(lane[max(0, place - neighbours) : place + neighbours + 1])
+    # References stay in every precision: the menu shows both, and --precision may need either.
+    references = {exit for exits in contenders.values() for exit in exits}
+    survivors = [x for x in scores if x in kept or x.in_precision("fp32") in references]
+    log.info(
+        "On %d images, %d of %d exits stay in the running, in %d lanes.",
+        *(len(panel.split.pictures), len(survivors), len(scores), len(by_lane(survivors))),
+    )
+    log.debug(
+        "%s",
+        {
+            f"{x.backbone.name} {x.size[0]} {x.precision}": len(y)
+            for x, y in by_lane(survivors).items()
+        },
+    )
+    return survivors
+
+
+def _contenders(panel: Panel, scores: Scores) -> dict[Backbone, list[Exit]]:
+    """The best few references of each backbone whose best is not plainly beaten."""
+    ranked = ranked_references(panel.job, scores)
+    by_backbone: dict[Backbone, list[Exit]] = {}
+    for exit in ranked:
+        by_backbone.setdefault(exit.backbone, []).append(exit)
+    return {
+        backbone: exits[:_REFERENCES_KEPT]
+        for backbone, exits in by_backbone.items()
+        if not panel.is_plainly_worse(scores[exits[0]], scores[ranked[0]])
+    }
