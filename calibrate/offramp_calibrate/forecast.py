@@ -58,9 +58,9 @@ class Forecast:
         self._chain: Callable[[Exits], _Chain] = lru_cache(64)(self._chain_of)
         self._outlook = lru_cache(1024)(self._outlook_of)
         self._leading = cache(self._leading_of)
-        self._budgets = np.geomspace(
-            _LOWEST_RUNG / stakes.worth, _HIGHEST_RUNG * stakes.alpha, _RUNGS
-        )
+        # Even steps in the cube root put most rungs near the top, where a climb usually ends.
+        ends = np.cbrt([_LOWEST_RUNG / stakes.worth, _HIGHEST_RUNG * stakes.alpha])
+        self._budgets = np.linspace(ends[0], ends[1], _RUNGS) ** 3
         self._changes, self._harms, self._corrections = self._shared_curves(exits)
 
     def mean_time(self, exits: Exits, risk: float, otherwise: float) -> float:

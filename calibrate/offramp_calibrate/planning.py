@@ -17,8 +17,9 @@ from offramp_calibrate.rules import Rule
 
 MOST_EXITS = 6
 _LEAST_GAIN = 1.01  # from one more exit; less is within the noise of timings and of the search
-_FALLBACK_RISK = 0.01  # where two plans are tested, they share the risk
-_BOLD_RISK = RISK - _FALLBACK_RISK
+_CLEAR_GAIN = 1.05  # past the forecast's usual error
+_MINOR_RISK = 0.01  # where two plans are tested, they share the risk
+_MAJOR_RISK = RISK - _MINOR_RISK
 _LAST_RESORT = 3  # the search is told that a substitute, or no plan, is this many times slower
 
 
@@ -64,9 +65,9 @@ class Planner(NamedTuple):
             return forecast(safe_end).mean_time(plan, risk, safe_end.time_alone)
 
         safe = self._fastest(safe_time, [(safe_end,)], exits)
-        failure = safe_time(safe, _FALLBACK_RISK)
+        failure = safe_time(safe, _MINOR_RISK)
         has_fallback = space.allows(safe)
-        bold_risk = _BOLD_RISK if has_fallback else RISK
+        bold_risk = _MAJOR_RISK if has_fallback else RISK
         if space.substitute or not has_fallback:
             failure = _LAST_RESORT * sum(stage_costs(safe))
 
@@ -82,10 +83,15 @@ class Planner(NamedTuple):
             return [bolder] if bold_time(bold) < math.inf else []
         fallback = Plan(safe, forecast(safe_end).blends(safe), safe_end)
         if space.substitute:
-            is_worth_testing = bold_time(bold) * _LEAST_GAIN < failure
+            is_ahead = bold_time(bold) * _LEAST_GAIN < failure
         else:
-            is_worth_testing = _merit(bold_time(bold), bold) < _merit(safe_time(safe), safe)
-        return [bolder, fallback._replace(risk=_FALLBACK_RISK)] if is_worth_testing else [fallback]
+            is_ahead = bold_time(bold) * _CLEAR_GAIN < safe_time(safe)
+        if is_ahead:
+            return [bolder, fallback._replace(risk=_MINOR_RISK)]
+        # One that is only smaller is still worth a test, but not the other plan's speed.
+        if _merit(bold_time(bold), bold) < _merit(safe_time(safe), safe) and not space.substitute:
+            return [bolder._replace(risk=_MINOR_RISK), fallback._replace(risk=_MAJOR_RISK)]
+        return [fallback]
 
     def settle(
         self, proposed: Sequence[Plan], images: Evidence, scores: Scores
