@@ -56,7 +56,7 @@ class Planner(NamedTuple):
         space, safe_end = self.space, self.space.substitute or self.space.reference
         labels = np.where(images.forgiving & self.rule.forgives, images.labels, UNKNOWN)
         stakes = Stakes(self.alpha, worth or LossMeter(images).worth, labels)
-        exits = _in_order(space.exits if space.named else _shortlist(space, scores), safe_end)
+        exits = _in_order(space.exits if space.named else shortlist(space, scores), safe_end)
         forecast = cache(lambda reference: Forecast(scores, exits, reference, stakes))
 
         def safe_time(plan: Exits, risk: float = RISK) -> float:
@@ -143,7 +143,7 @@ def _merit(time: float, exits: Exits) -> float:
     return time * _LEAST_GAIN ** len(exits)
 
 
-def _shortlist(space: Space, scores: Scores) -> list[Candidate]:
+def shortlist(space: Space, scores: Scores) -> list[Candidate]:
     """The exits that at most one other matches in mean margin at no more cost.
 
     A lead that is within its standard error does not count. So rivals that differ in nothing but

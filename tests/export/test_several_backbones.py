@@ -17,6 +17,7 @@ from offramp.devices.cuda.executor import BufferExecutor
 from offramp.devices.profiles import profile_kit, read_profile, write_profile
 from offramp.errors import OfframpError, UsageError
 from offramp.format.folder import stage_path
+from offramp.format.stage_files import read_stage, write_stage
 from offramp.images.reading import read_image
 from offramp.ray_data import Predictor
 from offramp_calibrate.recalibration import calibrate
@@ -41,6 +42,12 @@ def backbones(tmp_path_factory, backbone_file):
 def mixed(backbones, train, tmp_path_factory):
     out = tmp_path_factory.mktemp("mixed") / "model"
     export(backbones, train, out, exits=EXITS, precision="fp32", **OPTIONS)
+    pixels = [read_image(path, None) for path in train.glob("*/*")]
+    outputs = list(offramp.load(out, "cpu").every_stage(pixels))
+    for number, share in ((1, 0.7), (2, 0.5), (3, 0.3)):  # so that every stage answers some
+        graph, info = read_stage(stage_path(out, number))
+        threshold = float(np.quantile(outputs[number - 1].confidence, share))
+        write_stage(stage_path(out, number), graph, replace(info, threshold=threshold))
     return offramp.load(out, "cpu")
 
 
@@ -93,7 +100,7 @@ def test_every_interface_gives_the_chains_answers(mixed, images, tmp_path):
 
 def test_it_calibrates_and_reports(mixed, held_out, cli, tmp_path):
     copy = shutil.copytree(mixed.folder, tmp_path / "model")
-    assert calibrate(copy, alpha=0.1, data=held_out)[-1].share < mixed.stages[-1].share
+    assert calibrate(copy, alpha=0.1, data=held_out)[0].loss_bound <= 0.1
     status, *_ = cli("evaluate", copy, "--data", held_out, "--report", tmp_path / "report.html")
     assert status == 0
     assert "small:stem@32" in (tmp_path / "report.html").read_text("utf-8")

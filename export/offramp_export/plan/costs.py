@@ -1,7 +1,10 @@
 """What each candidate exit costs, from a profile timed here or on another machine."""
 
 import math
+import tempfile
+import uuid
 from collections.abc import Iterable, Sequence
+from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
@@ -38,11 +41,22 @@ def time_exits(
     blank = blank_profile(networks, exits, head_rows)
     lanes = dict(zip(blank.lanes, by_lane(exits).values(), strict=True))
 
-    def graphs_of(lane: TimedLane) -> list[bytes]:
-        return list(map(serialised, lane_graphs(networks, lanes[lane], blank.head_rows)))
+    with tempfile.TemporaryDirectory(dir=networks.cache.root) as scratch:
 
-    # A CPU is noisy. A GPU is steady, but has little memory.
-    return time_lanes(blank, graphs_of, device, together=device.kind == "cpu")
+        def graphs_of(lane: TimedLane) -> list[Path]:
+            return saved(lane_graphs(networks, lanes[lane], blank.head_rows), scratch)
+
+        # A CPU is noisy. A GPU is steady, but has little memory.
+        return time_lanes(blank, graphs_of, device, together=device.kind == "cpu")
+
+
+def saved(graphs: Iterable[ir.Model], folder: str) -> list[Path]:
+    """A session that is opened from bytes keeps them, and so takes twice the memory."""
+    paths = []
+    for graph in graphs:
+        paths.append(Path(folder, f"{uuid.uuid4().hex}.onnx"))
+        paths[-1].write_bytes(serialised(graph))
+    return paths
 
 
 def blank_profile(networks: Networks, exits: Sequence[Exit], head_rows: int) -> Profile:

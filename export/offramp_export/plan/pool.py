@@ -51,6 +51,10 @@ class Pool:
         images = panel.evidence(scores[self._reference])
         return self._planner(alpha).settle(proposed, images, self._numbers(scores))
 
+    def shortlist(self) -> list[Exit]:
+        """The exits that are not plainly beaten by cheaper ones."""
+        return self.exits(planning.shortlist(self._space, self._numbers(self._scores)))
+
     def exits(self, candidates: Iterable[Candidate]) -> list[Exit]:
         return [self._exits[candidate] for candidate in candidates]
 

@@ -3,6 +3,7 @@
 The heads have seen every image at hand, so on those a chain would look too fast.
 """
 
+import tempfile
 from collections.abc import Iterator, Sequence
 from functools import partial
 from types import SimpleNamespace
@@ -25,10 +26,9 @@ from offramp.devices.timing import Steps
 from offramp.format.metadata import known_image
 from offramp.images.decoding import batched
 from offramp_export.graph.image_input import Size
-from offramp_export.graph.walking import serialised
 from offramp_export.lanes.exits import Exit, from_image
 from offramp_export.lanes.slicing import stretches
-from offramp_export.plan.costs import blank_ending, head_rows
+from offramp_export.plan.costs import blank_ending, head_rows, saved
 from offramp_export.plan.job import Job
 
 _STREAM_IMAGES = 100
@@ -90,7 +90,8 @@ def with_blank_heads(job: Job, routes: Sequence[Route]) -> list[Rehearsal]:
     by_route = [stretches(route.exits) for route in routes]
     distinct, rows = list(dict.fromkeys(x for each in by_route for x in each)), head_rows(job)
     graphs = (x.graph(job.networks.of(x.exit.lane), blank_ending(x.exit, rows)) for x in distinct)
-    executor = open_executor(list(map(serialised, graphs)), job.device, always_full=True)
+    with tempfile.TemporaryDirectory(dir=job.networks.cache.root) as scratch:
+        executor = open_executor(saved(graphs, scratch), job.device, always_full=True)
     return [
         Rehearsal(executor, [distinct.index(stretch) for stretch in own], route)
         for own, route in zip(by_route, routes, strict=True)

@@ -36,10 +36,10 @@ def screen(job: Job, alphas: Sequence[float]) -> Screening:
     if not space_of(job).is_searched:
         return Screening(panel, scores, surveyed.faster)
     for number, sample in enumerate(later):
-        survivors = _survivors(panel, scores, surveyed, alphas, neighbours=1 if number else 2)
+        survivors = _survivors(panel, scores, surveyed, alphas, is_first=not number)
         panel = Panel(job, sample)
         scores = panel.screen(survivors)
-    survivors = _survivors(panel, scores, surveyed, alphas, neighbours=1)
+    survivors = _survivors(panel, scores, surveyed, alphas, is_first=not later)
     return Screening(panel, {exit: scores[exit] for exit in survivors}, surveyed.faster)
 
 
@@ -57,20 +57,25 @@ def _sample_sizes(job: Job) -> list[int]:
 
 
 def _survivors(
-    panel: Panel, scores: Scores, surveyed: Survey, alphas: Sequence[float], neighbours: int
+    panel: Panel, scores: Scores, surveyed: Survey, alphas: Sequence[float], is_first: bool
 ) -> list[Exit]:
     """Whatever may be the reference, the exits of the best plans for it, and their neighbours.
 
     Plans for larger and smaller alphas bring in the lanes on either side of those that look best.
+    Small lanes gain the most from more images, and cost little, so the first sample drops few.
     """
     job, request = panel.job, panel.job.request
     contenders, costs = _contenders(panel, scores), costs_of(job, surveyed.profile, scores)
     used: set[Exit] = set()
+    cheap: set[Exit] = set()
     for leader, *_ in contenders.values():
         pool = Pool(panel, scores, costs, leader)
-        for alpha in alphas:
-            used.update(pool.exits_in(pool.propose(alpha, request.max_ms)))
-    kept: set[Exit] = set()
+        plans = [plan for alpha in alphas for plan in pool.propose(alpha, request.max_ms)]
+        used.update(pool.exits_in(plans))
+        if is_first:
+            starts = [plan.exits[0].time_alone for plan in plans if len(plan.exits) > 1]
+            cheap.update(x for x in pool.shortlist() if sum(costs[x]) <= max(starts, default=0))
+    kept, neighbours = set(cheap), 2 if is_first else 1
     for lane in by_lane(scores).values():
         for place in (place for place, exit in enumerate(lane) if exit in used):
             kept.update(lane[max(0, place - neighbours) : place + neighbours + 1])
@@ -80,13 +85,6 @@ def _survivors(
     log.info(
         "On %d images, %d of %d exits stay in the running, in %d lanes.",
         *(len(panel.split.pictures), len(survivors), len(scores), len(by_lane(survivors))),
-    )
-    log.debug(
-        "%s",
-        {
-            f"{x.backbone.name} {x.size[0]} {x.precision}": len(y)
-            for x, y in by_lane(survivors).items()
-        },
     )
     return survivors
 

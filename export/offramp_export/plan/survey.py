@@ -93,7 +93,6 @@ def _in_best_pooling(panel: Panel, backbone: Backbone) -> tuple[str, Scores]:
         return sum(own[:_COMPARED_CUTS]) * _COSTLIER_POOLING ** poolings.index(pooling)
 
     best = min(poolings, key=misfit)
-    log.debug("%s: %s", backbone.name, {each: misfit(each) for each in poolings})
     return best, {exit: scores[exit] for exit in lanes[best]}
 
 

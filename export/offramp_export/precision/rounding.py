@@ -103,16 +103,17 @@ def _feedback(centred: Floats) -> Floats:
 
     It is the unit lower triangle L of covariance = Lᵀ D L.
     """
+    backwards = np.ascontiguousarray(centred[:, ::-1])
     is_single = len(centred) == 1  # then it may be large, and NumPy's stacked routines are slow
-    covariance = (centred[0] @ centred[0].T)[np.newaxis] if is_single else centred @ centred.mT
+    if is_single:
+        covariance = linalg.blas.ssyrk(1, backwards[0].T, trans=1, lower=True)[np.newaxis]
+    else:
+        covariance = backwards @ backwards.mT
     diagonal = np.einsum("gii->gi", covariance)
     diagonal += _DAMPING * diagonal.mean(axis=1, keepdims=True) + 1e-20
-    backwards = covariance[:, ::-1, ::-1]
     if is_single:
-        lower = linalg.cholesky(backwards[0], lower=True, check_finite=False)[np.newaxis]
+        lower = linalg.cholesky(covariance[0], lower=True, overwrite_a=True)[np.newaxis]
     else:
-        lower = np.linalg.cholesky(backwards)
-    upper = lower[:, ::-1, ::-1]
-    return np.ascontiguousarray(
-        upper.swapaxes(1, 2) / np.einsum("gii->gi", upper)[:, :, np.newaxis]
-    )
+        lower = np.linalg.cholesky(covariance)
+    factor = lower.mT[:, ::-1, ::-1]
+    return np.ascontiguousarray(factor / np.einsum("gii->gi", factor)[:, :, np.newaxis])
