@@ -2,6 +2,7 @@
 
 import logging
 import re
+import warnings
 from collections import Counter
 from collections.abc import Callable, Sequence
 from importlib.metadata import version
@@ -64,7 +65,8 @@ def load_backbones(
         if "://" in spec
     }
     # In a process of its own, since TensorFlow would hold on to gigabytes until the export ends.
-    with ProcessPoolExecutor(1) as converter:
+    with warnings.catch_warnings(), ProcessPoolExecutor(1) as converter:
+        warnings.filterwarnings("ignore", "A worker")  # loky restarts it as it grows, as it should
         for (spec, size), path in paths.items():
             if not path.exists():
                 log.info("Converting %s.", spec)
