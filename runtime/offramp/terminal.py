@@ -63,7 +63,7 @@ def print_model(stages: Sequence[StageInfo], with_speed: bool = True) -> None:
         print(
             f"Speed-up at export: {origin.backbone_milliseconds / origin.model_milliseconds:.1f}× "
             f"({origin.model_milliseconds:.2f} ms an image, against "
-            f"{origin.backbone_milliseconds:.2f} for the whole FP32 network; "
+            f"{origin.backbone_milliseconds:.2f} for the reference's whole FP32 network; "
             f"{printable(origin.device)}, {origin.threads} threads, batch {origin.batch_size})."
         )
 

@@ -48,14 +48,18 @@ def _layer_norm(graph: ir.Graph, node: ir.Node, found: Found) -> ir.Value | None
     gain, bias, epsilon = (array(found[name]) for name in ("gain", "bias", "epsilon"))
     if gain is None or bias is None or epsilon is None or gain.shape[-1:] != (gain.size,):
         return None
-    vectors = (constant(graph, each.ravel()) for each in np.broadcast_arrays(gain, bias))
+    if bias.shape[-1:] != (gain.size,) or bias.size != gain.size:
+        return None
+    vectors = (constant(graph, each.ravel()) for each in (gain, bias))
     return insert(node, "LayerNormalization", [found["x"], *vectors], epsilon=epsilon.item())
 
 
 def _dense_on_tokens(graph: ir.Graph, node: ir.Node, found: Found) -> ir.Value | None:
     """TensorFlow flattens a dense layer's input, and restores it by the shape that it had."""
-    weights = array(found["weights"])
-    if weights is None or weights.ndim != 2 or array(found["axes"]) is None:
+    weights, kept, summed = (array(found[name]) for name in ("weights", "kept", "summed"))
+    if weights is None or kept is None or summed is None or weights.ndim != 2:
+        return None
+    if [*kept, *summed] != list(range(len(kept) + 1)):
         return None
     return insert(node, "MatMul", [found["x"], found["weights"]])
 
@@ -76,6 +80,8 @@ def _einsum(graph: ir.Graph, node: ir.Node, found: Found) -> ir.Value | None:
     """Attention's two products, each of which sums over one axis and keeps one of each side."""
     operands, _, result = str(node.attributes.get_string("equation")).partition("->")
     left, _, right = operands.partition(",")
+    if not (left + right + result).isalpha():
+        return None
     both = [axis for axis in left if axis in right and axis in result]
     summed = [axis for axis in left if axis not in result]
     rows, columns = ([x for x in result if x not in other] for other in (right, left))
@@ -101,7 +107,9 @@ _CENTRED = ("Sub", "x", _mean("x"))
 _VARIANCE = ("Sub", _mean(("Mul", _CENTRED, _CENTRED)), ("Mul", _mean(_CENTRED), _mean(_CENTRED)))
 _FACTOR = ("Mul", ("Reciprocal", ("Sqrt", ("Add", ("Max", _VARIANCE, 0), "epsilon"))), "gain")
 _ERFC = ("Sub", 1, ("Erf", ("Mul", ("Neg", "x"), math.sqrt(0.5))))
-_OWN_SHAPE = ("Cast", ("Concat", ("Gather", ("Cast", ("Shape", "x")), "axes"), "width"))
+_KEPT, _SUMMED = (("Gather", ("Cast", ("Shape", "x")), axes) for axes in ("kept", "summed"))
+_FLAT = ("Cast", ("Concat", *(("Unsqueeze", ("ReduceProd", each)) for each in (_KEPT, _SUMMED))))
+_RESTORED = ("Cast", ("Concat", _KEPT, "width"))
 
 _FUSIONS: list[tuple[Pattern, Fusion]] = [
     (("Mul", ("Clip", ("Add", "x", 3), 0, 6), 1 / 6), _hard_sigmoid),
@@ -111,7 +119,7 @@ _FUSIONS: list[tuple[Pattern, Fusion]] = [
         ("Add", ("Mul", "x", _FACTOR), ("Add", ("Mul", ("Neg", _mean("x")), _FACTOR), "bias")),
         _layer_norm,
     ),
-    (("Reshape", ("MatMul", ("Reshape", "x"), "weights"), _OWN_SHAPE), _dense_on_tokens),
+    (("Reshape", ("MatMul", ("Reshape", "x", _FLAT), "weights"), _RESTORED), _dense_on_tokens),
     (("Add", ("Reshape", ("MatMul", "x", "weights"), "shape"), "bias"), _bias_before_heads),
     (("Einsum", "left", "right"), _einsum),
 ]

@@ -4,7 +4,7 @@ import logging
 import re
 import warnings
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from importlib.metadata import version
 from pathlib import Path
 from types import ModuleType
@@ -64,13 +64,8 @@ def load_backbones(
         for spec, size in wanted
         if "://" in spec
     }
-    # In a process of its own, since TensorFlow would hold on to gigabytes until the export ends.
-    with warnings.catch_warnings(), ProcessPoolExecutor(1) as converter:
-        warnings.filterwarnings("ignore", "A worker")  # loky restarts it as it grows, as it should
-        for (spec, size), path in paths.items():
-            if not path.exists():
-                log.info("Converting %s.", spec)
-                converter.submit(_convert, spec, size, path).result()
+    if missing := {each: path for each, path in paths.items() if not path.exists()}:
+        _convert_apart(missing)
     backbones = [
         Backbone.of(read_onnx(paths[each]), *each) if each in paths else load_backbone(*each)
         for each in wanted
@@ -90,6 +85,15 @@ def tuner_for(spec: str) -> Tuner:
         "--fine-tune trains in Keras, so it needs a .keras or .h5 file, keras:APPLICATION or "
         f"hf://OWNER/PRESET, not {spec}."
     )
+
+
+def _convert_apart(paths: Mapping[tuple[str, Size | None], Path]) -> None:
+    """In another process, since TensorFlow would hold on to gigabytes until the export ends."""
+    with warnings.catch_warnings(), ProcessPoolExecutor(1) as converter:
+        warnings.filterwarnings("ignore", "A worker")  # loky restarts it as it grows, as it should
+        for (spec, size), path in paths.items():
+            log.info("Converting %s.", spec)
+            converter.submit(_convert, spec, size, path).result()
 
 
 def _convert(spec: str, size: Size | None, path: Path) -> None:

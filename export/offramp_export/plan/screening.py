@@ -46,10 +46,8 @@ def screen(job: Job, alphas: Sequence[float]) -> Screening:
 def _sample_sizes(job: Job) -> list[int]:
     labels, sizes = job.split.labels, [_SCREENING_IMAGES]
     classes = len(set(labels) - {UNKNOWN})
-    size, least = (
-        float(min(len(labels), sizes[0])),
-        max(_FIRST_IMAGES, _FIRST_OF_EACH_CLASS * classes),
-    )
+    size = float(min(len(labels), _SCREENING_IMAGES))
+    least = max(_FIRST_IMAGES, _FIRST_OF_EACH_CLASS * classes)
     while space_of(job).is_searched and size > 1.5 * least:
         size = max(size / _GROWTH, least)
         sizes.insert(0, round(size))

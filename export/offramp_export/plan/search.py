@@ -1,8 +1,7 @@
 """Choose the plan: time the exits that survive screening, search, and test on every image."""
 
-import logging
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
 
@@ -14,15 +13,14 @@ from offramp_calibrate.classifiers import LS_SVM
 from offramp_calibrate.evidence import UNKNOWN, Integers, route, shares
 from offramp_calibrate.planning import NoPlan
 from offramp_export.lanes.exits import Exit
-from offramp_export.plan.costs import costs_of, profile_for
+from offramp_export.plan.costs import Cost, costs_of, profile_for
 from offramp_export.plan.fitting import Alternative, Choice
 from offramp_export.plan.job import Job
-from offramp_export.plan.panel import Panel
+from offramp_export.plan.panel import Panel, Scores
 from offramp_export.plan.pool import Pool, ranked_references
 from offramp_export.plan.rehearsing import Route, with_blank_heads
+from offramp_export.plan.remarks import why_in_fp32
 from offramp_export.plan.screening import screen
-
-log = logging.getLogger(__name__)
 
 _MENU_ALPHAS = (0.005, 0.01, 0.02, 0.04, 0.08)
 _FINAL_REFERENCES = 3
@@ -31,33 +29,34 @@ _LEEWAY = 0.97
 
 
 def choose_fastest(job: Job) -> Choice:
-    search, limit = _Search(job), _LEEWAY * job.request.max_ms
+    alphas, max_ms = sorted({job.request.alpha, *_MENU_ALPHAS}), job.request.max_ms
+    panel, scores, faster = screen(job, alphas)
+    costs = costs_of(job, profile_for(job, list(scores)), scores)
+    leading = ranked_references(job, scores)[:_FINAL_REFERENCES]
+    tuned = panel.tune({exit: scores[exit] for exit in leading})
+    search, limit = _Search(panel, scores, tuned, costs, alphas), _LEEWAY * max_ms
     with suppress(NoPlan):
         for _ in range(_TRIES):
             choice = search.choose(limit)
             # Another machine's stages cannot be timed here.
             slowest = 0 if job.profile or limit == math.inf else _slowest_path(job, choice.exits)
-            if slowest <= job.request.max_ms:
-                alternatives, remarks = search.alternatives(limit), search.remarks(choice.exits)
-                return replace(choice, alternatives=list(alternatives), remarks=list(remarks))
-            limit = (
-                _LEEWAY * min(limit, search.time_of(choice.exits)) * job.request.max_ms / slowest
-            )
+            if slowest <= max_ms:
+                remarks = list(why_in_fp32(choice.exits, faster, job.task))
+                return replace(choice, alternatives=list(search.menu(limit)), remarks=remarks)
+            limit = _LEEWAY * min(limit, search.time_of(choice.exits)) * max_ms / slowest
     raise OfframpError(search.why_none_fits())
 
 
 class _Search:
-    def __init__(self, job: Job) -> None:
-        self._job, self._alphas = job, sorted({job.request.alpha, *_MENU_ALPHAS})
-        self._panel, scores, self._faster = screen(job, self._alphas)
-        self._costs = costs_of(job, profile_for(job, list(scores)), scores)
-        leading = ranked_references(job, scores)[:_FINAL_REFERENCES]
-        self._tuned = self._panel.tune({exit: scores[exit] for exit in leading})
-        self._reference, self._scores = (
-            ranked_references(job, self._tuned)[0],
-            {**scores, **self._tuned},
-        )
-        self._pool = Pool(self._panel, self._scores, self._costs, self._reference)
+    def __init__(
+        self, panel: Panel, screened: Scores, tuned: Scores, costs: Mapping[Exit, Cost],
+        alphas: Sequence[float],
+    ) -> None:  # fmt: skip
+        """The reference is the best of the `tuned` exits."""
+        self._job, self._panel, self._costs, self._alphas = panel.job, panel, costs, alphas
+        self._scores, self._tuned = {**screened, **tuned}, dict(tuned)
+        self._reference = ranked_references(panel.job, tuned)[0]
+        self._pool = Pool(panel, self._scores, costs, self._reference)
 
     def choose(self, limit: float) -> Choice:
         job, request, panel, pool = self._job, self._job.request, self._panel, self._pool
@@ -76,7 +75,7 @@ class _Search:
         (reference,) = pool.exits([plan.reference])
         return Choice(blends, reference, evidence, panel.counted, panel.trainer, penalties)
 
-    def alternatives(self, limit: float) -> Iterator[Alternative]:
+    def menu(self, limit: float) -> Iterator[Alternative]:
         """The best plans for other alphas, and the reference alone in each precision."""
         request = self._job.request
         if request.rule.promises and request.head == LS_SVM and not request.rejects:
@@ -85,35 +84,8 @@ class _Search:
                     yield self._alternative(alpha, limit)
         for exit in self._scores:
             if exit.in_precision("fp32") == self._reference:
-                name, answers = (
-                    f"the reference in {exit.lane.precision.upper()}",
-                    self._answers(exit),
-                )
-                yield Alternative(name, Route([exit], [1]), self._gain(answers))
-
-    def remarks(self, exits: Sequence[Exit]) -> Iterator[str]:
-        """Why a lane is in FP32, if its backbone is faster in another precision."""
-        lanes = {exit.lane: exit for exit in exits}
-        for backbone, fast in self._faster.items():
-            slow = [
-                exit
-                for lane, exit in lanes.items()
-                if lane.backbone is backbone and replace(lane, precision=fast.name) not in lanes
-            ]
-            if not slow:
-                continue
-            if slow[-1] is not exits[-1]:
-                cause = "and the search found no faster plan that makes up for that"
-            elif self._job.task.given:
-                cause = "and your classifier has the last word as it is"
-            else:
-                cause = "and no faster plan with it can be shown to keep alpha on these images"
-            name, sides = fast.name.upper(), " and ".join(str(min(x.lane.size)) for x in slow)
-            yield (
-                f"{backbone.name} stays in FP32 at {sides} px, though {name} is "
-                f"{fast.speed_up:.1f} times as fast: {name} changed {fast.changed:.1%} of a "
-                f"sample's answers, {cause}."
-            )
+                name = f"the reference in {exit.lane.precision.upper()}"
+                yield Alternative(name, Route([exit], [1]), self._gain(self._answers(exit)))
 
     def time_of(self, exits: Sequence[Exit]) -> float:
         """Of the slowest path, as the sum of its timed parts."""

@@ -13,6 +13,7 @@ import numpy as np
 import tensorflow as tf
 
 from offramp.errors import BackboneError, OfframpError
+from offramp_export.backbones.backbone import is_named
 from offramp_export.backbones.imported import Normalisation
 from offramp_export.graph.image_input import Size
 
@@ -33,7 +34,8 @@ class Network:
 
 def load(spec: str, size: Size | None) -> Network:
     """Load a Keras application, a KerasHub preset, a Keras file or a SavedModel folder."""
-    keras.backend.clear_session()  # or unnamed layers are numbered on from the last network's
+    if is_named(spec):  # or unnamed layers are numbered on from the last network's
+        keras.backend.clear_session()
     try:
         if spec.startswith("keras:"):
             return _application(spec.removeprefix("keras:"), size)
