@@ -17,6 +17,7 @@ PRESETS = {
     "efficientnet_b0": "hf://timm/efficientnet_b0.ra_in1k",
     "mobilenetv3_small": "hf://timm/mobilenetv3_small_100.lamb_in1k",
     "mobilenetv3": "hf://timm/mobilenetv3_large_100.ra_in1k",
+    "efficientnet_lite0": "hf://timm/efficientnet_lite0.ra_in1k",
     "dinov2": "hf://facebook/dinov2-small",
 }
 INCEPTION, MOBILENET_V4, DEFAULT_SET = "inception_resnet_v2", "mobilenetv4", "default"

@@ -30,6 +30,7 @@ NETWORKS = {  # each backbone's label, and its sizes
     "mobilenetv3_small": ("MobileNetV3-small", [224]),
     "mobilenetv4": ("MobileNetV4-small", [160, 224]),
     "mobilenetv3": ("MobileNetV3-large", [224]),
+    "efficientnet_lite0": ("EfficientNet-Lite0", [224]),
     "resnet50": ("ResNet-50", [224]),
     "dinov2": ("DINOv2-small", [112, 154, 224]),
 }

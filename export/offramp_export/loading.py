@@ -5,6 +5,7 @@ import os
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
+from itertools import product
 from pathlib import Path
 
 from threadpoolctl import threadpool_limits
@@ -72,10 +73,13 @@ def load(specs: Sequence[str], data: Location | None, options: Options) -> Itera
         task = labelling or Imitation(dataset, backbones[-1], options.classes)
         named = named_exits(backbones, task, options)
         backbones = [x for x in backbones if not named or any(y.backbone is x for y in named)]
+        _check_sizes(backbones, task)
         recipes = at_one_size({backbone: recipes[backbone] for backbone in backbones})
         if profile:
             check_same_networks(profile, backbones)
-        if not all(backbone.batchable for backbone in backbones):
+        unbatchable = [backbone.name for backbone in backbones if not backbone.batchable]
+        if unbatchable and target.batch_size > 1:
+            log.warning("%s takes one image at a time, so the plan is for that.", unbatchable[0])
             target = replace(target, batch_size=1)
 
         pixels = stack.enter_context(open_pixel_store(cache.root, recipes[backbones[0]], here))
@@ -107,6 +111,17 @@ def _check_combination(specs: Sequence[str], data: Location | None, options: Opt
         raise UsageError("This method searches for no plan. Give one --backbone, or name --exits.")
     for spec in specs if options.fine_tune else ():
         tuner_for(spec)
+
+
+def _check_sizes(backbones: Sequence[Backbone], task: Task) -> None:
+    """An image that was decoded larger would reach a kept classifier with other pixels."""
+    for exit, backbone in product(task.given, backbones):
+        (height, width), size = exit.lane.size, backbone.size
+        if size[0] > height or size[1] > width:
+            raise UsageError(
+                f"{backbone.name} takes larger images than your classifier, whose answers would "
+                f"then change. Give it an --input-size of at most {height}x{width}."
+            )
 
 
 def _check_unpooled_size(exits: Sequence[Exit], images: int) -> None:

@@ -78,7 +78,7 @@ class Options:
     epochs: int = 10
     learning_rate: float = 0.001
 
-    # Each of these is one value, or a list of one for each backbone.
+    # Each of these is one value, or a list of one for each backbone, with None for a gap.
     preprocess: str | list[str] | None = None
     mean: Sequence[float] | list[Sequence[float]] | None = None
     std: Sequence[float] | list[Sequence[float]] | None = None
@@ -94,7 +94,7 @@ class Options:
     def __post_init__(self) -> None:
         check_alpha(self.alpha)
         for name, choices in CHOICES.items():
-            if wrong := [value for value in self._values(name) if value not in choices]:
+            if wrong := [value for value in self._values(name) if value not in (None, *choices)]:
                 raise UsageError(f"{name} is one of {', '.join(choices)}, not {wrong[0]!r}.")
         problem = next((message for wrong, message in self._problems() if wrong), None)
         if problem:

@@ -206,3 +206,26 @@ def test_with_no_backbone_it_takes_the_default_set(backbones, train, cli, monkey
         "export", "--keep-head", "--unlabelled", train, "--out", tmp_path / "m"
     )
     assert (status, "need a --backbone" in messages) == (2, True)
+
+
+def test_a_larger_backbone_may_not_change_what_a_kept_classifier_sees(
+    backbone_file, train, tmp_path
+):
+    net = tiny.Net(("batch", 3, 64, 64))
+    given = [backbone_file, net.save(net.dense(tiny.resnet(net), 32, 3), tmp_path / "mine.onnx")]
+    with pytest.raises(UsageError, match=r"tiny\.onnx takes larger.*at most 64x64"):
+        export(given, train, tmp_path / "out", keep_head=True, **OPTIONS)
+
+
+def test_the_menus_reference_is_the_same_whatever_the_model_is_held_against(
+    backbone_file, train, tmp_path
+):
+    def menu(alpha):
+        settings = {"preprocess": "inception", "precision": "int8", "exits": "block1,last"}
+        origin = export(backbone_file, train, tmp_path / "out", alpha=alpha, **settings)[0].origin
+        assert all(row.mean_milliseconds <= row.worst_milliseconds for row in origin.menu)
+        return origin.reference[-5:-1], [x.accuracy for x in origin.menu if "reference" in x.name]
+
+    (strict, accuracies), (loose, expected) = menu(0.005), menu(0.2)
+    assert (strict, loose) == ("int8", "fp32")
+    assert accuracies == pytest.approx(expected, abs=0.011)  # only one of them tunes INT8's head

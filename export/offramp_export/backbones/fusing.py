@@ -108,7 +108,10 @@ _VARIANCE = ("Sub", _mean(("Mul", _CENTRED, _CENTRED)), ("Mul", _mean(_CENTRED),
 _FACTOR = ("Mul", ("Reciprocal", ("Sqrt", ("Add", ("Max", _VARIANCE, 0), "epsilon"))), "gain")
 _ERFC = ("Sub", 1, ("Erf", ("Mul", ("Neg", "x"), math.sqrt(0.5))))
 _KEPT, _SUMMED = (("Gather", ("Cast", ("Shape", "x")), axes) for axes in ("kept", "summed"))
-_FLAT = ("Cast", ("Concat", *(("Unsqueeze", ("ReduceProd", each)) for each in (_KEPT, _SUMMED))))
+_FLAT: Pattern = (
+    "Cast",
+    ("Concat", *(("Unsqueeze", ("ReduceProd", each)) for each in (_KEPT, _SUMMED))),
+)
 _RESTORED = ("Cast", ("Concat", _KEPT, "width"))
 
 _FUSIONS: list[tuple[Pattern, Fusion]] = [

@@ -30,7 +30,10 @@ def make_recipe(
 ) -> Recipe:
     """`mean` and `std` are for pixels in 0..255, in the order of the network's channels."""
     if (mean is None) != (std is None) or (preset and mean is not None):
-        raise UsageError("Give either --preprocess, or both --mean and --std.")
+        raise UsageError(
+            f"Give either --preprocess, or both --mean and --std, for {backbone.name}. If one of "
+            "several files needs its own values, give --mean and --std for each."
+        )
     if mean is not None and std is not None:
         chosen: Any = {"mean": mean, "std": std}
     else:

@@ -42,7 +42,9 @@ def choose_fastest(job: Job) -> Choice:
             slowest = 0 if job.profile or limit == math.inf else _slowest_path(job, choice.exits)
             if slowest <= max_ms:
                 remarks = list(why_in_fp32(choice.exits, faster, job.task))
-                return replace(choice, alternatives=list(search.menu(limit)), remarks=remarks)
+                return replace(
+                    choice, alternatives=list(search.menu(limit, choice.reference)), remarks=remarks
+                )
             limit = _LEEWAY * min(limit, search.time_of(choice.exits)) * max_ms / slowest
     raise OfframpError(search.why_none_fits())
 
@@ -75,17 +77,26 @@ class _Search:
         (reference,) = pool.exits([plan.reference])
         return Choice(blends, reference, evidence, panel.counted, panel.trainer, penalties)
 
-    def menu(self, limit: float) -> Iterator[Alternative]:
-        """The best plans for other alphas, and the reference alone in each precision."""
+    def menu(self, limit: float, baseline: Exit) -> Iterator[Alternative]:
+        """The best plans for other alphas, and the reference alone in each precision.
+
+        `baseline` is what the chosen plan is held against, which may be the reference's substitute.
+        """
+        for name, taken, answers in self._options(limit):
+            labels = self._panel.split.labels[self._panel.counted]
+            gains = 1.0 * (answers == labels) - (self._answers(baseline) == labels)
+            yield Alternative(name, taken, float(gains[labels != UNKNOWN].mean()))
+
+    def _options(self, limit: float) -> Iterator[tuple[str, Route, Integers]]:
         request = self._job.request
         if request.rule.promises and request.head == LS_SVM and not request.rejects:
             for alpha in (alpha for alpha in self._alphas if alpha != request.alpha):
                 with suppress(NoPlan):
-                    yield self._alternative(alpha, limit)
+                    yield f"--alpha {alpha:g}", *self._best_for(alpha, limit)
         for exit in self._scores:
             if exit.in_precision("fp32") == self._reference:
                 name = f"the reference in {exit.lane.precision.upper()}"
-                yield Alternative(name, Route([exit], [1]), self._gain(self._answers(exit)))
+                yield name, Route([exit], [1]), self._answers(exit)
 
     def time_of(self, exits: Sequence[Exit]) -> float:
         """Of the slowest path, as the sum of its timed parts."""
@@ -96,29 +107,25 @@ class _Search:
         request, enough = self._job.request, ""
         for alpha in (alpha for alpha in self._alphas[::-1] if alpha > request.alpha):
             with suppress(NoPlan):
-                self._alternative(alpha, _LEEWAY * request.max_ms)
+                self._best_for(alpha, _LEEWAY * request.max_ms)
                 enough = f" ({alpha:g} would do)"
         alone = self.time_of([self._reference])
         return (
-            f"No plan whose slowest path takes at most {request.max_ms:g} ms can be shown to stay "
-            f"within alpha of {self._reference}, which takes {alone:.3g} ms "
-            f"alone. Raise --max-ms, raise --alpha{enough}, or give smaller backbones."
+            f"No plan was found whose slowest path takes at most {request.max_ms:g} ms and that "
+            f"stays within alpha of {self._reference}, which takes {alone:.3g} ms alone. "
+            f"Raise --max-ms, raise --alpha{enough}, or give smaller backbones."
         )
 
-    def _alternative(self, alpha: float, limit: float) -> Alternative:
+    def _best_for(self, alpha: float, limit: float) -> tuple[Route, Integers]:
+        """A plan, and its answers."""
         proposed = self._pool.propose(alpha, limit)
         plan, evidence = self._pool.settle(proposed, alpha, self._panel, self._scores)
         leaves, answers = route(evidence.exits, self._job.request.rule.thresholds(evidence, alpha))
         taken = Route(self._pool.exits(plan.exits), shares(leaves, len(plan.exits)).tolist())
-        return Alternative(f"--alpha {alpha:g}", taken, self._gain(answers))
+        return taken, answers
 
     def _answers(self, exit: Exit) -> Integers:
         return np.asarray(self._scores[exit].scores.argmax(axis=1))
-
-    def _gain(self, answers: Integers) -> float:
-        labels = self._panel.split.labels[self._panel.counted]
-        gains = 1.0 * (answers == labels) - (self._answers(self._reference) == labels)
-        return float(gains[labels != UNKNOWN].mean())
 
 
 def _slowest_path(job: Job, exits: Sequence[Exit]) -> float:

@@ -36,7 +36,7 @@ def with_speeds(
     evidence = choice.evidence
     accuracy = float(np.mean((evidence.reference == evidence.labels)[evidence.labels != UNKNOWN]))
     menu = [
-        MenuRow(name, accuracy + gain, time, sum(path) if len(path) > 1 else time)
+        MenuRow(name, accuracy + gain, time, max(sum(path), time) if path[1:] else time)
         for (name, _, gain), time, path in zip(choice.alternatives, means, by_path, strict=True)
     ]
     worst = max(mean, sum(by_stage[index] for index in run))
