@@ -155,7 +155,10 @@ class Options:
         """The method, with the parts that were given, or that the rule brings, in their place."""
         method = METHODS[self.method]
         rule = RULES[name := self.rule or method.rule]
-        pooling = rule.pooling or self.pooling
+        rejects = self.reject or self.reject_share is not None
+        # Layout helps to notice an image of no class, which the user's images cannot show.
+        for_rejecting = "grid" if rejects and "grid" in method.poolings else None
+        pooling = rule.pooling or self.pooling or for_rejecting
         usual_share = DEFAULT_REJECT_SHARE if self.reject and rule.promises else None
         return Request(
             method=self.method,
@@ -168,7 +171,7 @@ class Options:
             max_ms=self.max_ms or math.inf,
             seed=self.seed,
             min_size=self.min_size,
-            rejects=self.reject or self.reject_share is not None,
+            rejects=rejects,
             reject_share=self.reject_share or usual_share,
         )
 

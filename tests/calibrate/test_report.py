@@ -173,7 +173,8 @@ def test_names_stay_text_in_a_model_of_one_exit_and_two_classes(cli, backbone_fi
     names = ('<script>"a"', "$\\frac{$ & 猫")
     data = tiny.write_pictures(tmp_path / "data", each=10, names=names)
     out, path = tmp_path / "<i>", tmp_path / "report.html"
-    export(backbone_file, data, out, exits="last", precision="fp32", preprocess="inception")
+    settings = {"precision": "fp32", "pooling": "grid", "preprocess": "inception"}
+    export(backbone_file, data, out, exits="last", **settings)
     mislabelled = data / names[0] / os.fsdecode(b"<u>\xff.bmp")
     shutil.move(next((data / names[1]).iterdir()), mislabelled)
     assert cli("evaluate", out, "--data", data, "--report", path)[0] == 0

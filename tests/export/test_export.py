@@ -226,7 +226,7 @@ def test_an_interrupted_export_resumes(run, few, passes, monkeypatch):
         patch.setattr(FeatureTable, "add", add)
         run(few, exits="last")
     run(few, exits="last")
-    assert passes == [30, 10, 30, 30]  # then come turned copies, and the exit
+    assert passes == [30, 10, *[30] * 4]  # then turned copies, the exit, and INT8's ranges and exit
 
 
 def test_the_cache_is_trimmed_oldest_first_once_nobody_uses_it(tmp_path, monkeypatch):
