@@ -27,6 +27,7 @@ from offramp_export.plan.job import Job
 
 _MODELS = {"default": "the default set", "pair": "MobileNetV4-small + ResNet-50"}
 _PEERS = Case("caltech", 30, "+".join(NETWORKS), tested=15)
+_LOWEST_SHOWN = 0.85
 _MARKERS = {"ORT FP32": "s", "ORT INT8": "o", "OpenVINO INT8": "^"}
 
 
@@ -87,15 +88,11 @@ def plot(points: Result) -> Figure:
         place = point["ms"], 100 * point["macro"]
         if runtime == "Offramp":
             axes.plot(*place, "*", color="black", markersize=15)
-            axes.annotate(
-                f"Offramp: {network}",
-                place,
-                (0, 10),
-                textcoords="offset points",
-                ha="center",
-                weight="bold",
-                size=8,
-            )
+            above = network == _MODELS["default"]
+            style: Result = {"textcoords": "offset points", "ha": "center", "weight": "bold"}
+            axes.annotate(f"Offramp: {network}", place, (0, 12 if above else -18), size=8, **style)
+            continue
+        if point["macro"] < _LOWEST_SHOWN:  # INT8 has ruined it, and the table says so
             continue
         is_new = network not in colours
         colour = colours.setdefault(network, f"C{len(colours)}")

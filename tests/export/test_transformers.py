@@ -74,6 +74,13 @@ def test_int8_multiplies_integers_that_cannot_saturate(int8):
     assert max(np.abs(x.numpy()).max() for x in weights if x.dtype == ir.DataType.INT8) == 64
 
 
+def test_int8_keeps_its_integer_kernels_at_a_fixed_batch_size_as_in_a_packed_file(int8):
+    (stage,) = checks.stages(int8, int8.backbone.cuts[-1:])
+    stage.graph.input[0].type.tensor_type.shape.dim[0].dim_value = 1
+    kernels = checks.kernels(stage)
+    assert kernels["QGemm"] + kernels["MatMulIntegerToFloat"] == 8
+
+
 def test_an_images_answer_does_not_depend_on_its_batch(int8):
     (stage,), images = checks.stages(int8, int8.backbone.cuts[-1:]), checks.pixels(int8.backbone)
     images[1:] = 255 * (images[1:] > 127)

@@ -121,7 +121,14 @@ def _quantise(graph: ir.Graph, layers: Sequence[_Dense], tokens: Floats) -> None
             insert(layer.end, "DequantizeLinear", [integers, *levels]),
             insert(layer.end, "DequantizeLinear", stored, axis=1),
         )
+        # At a fixed batch size ONNX Runtime joins the product and its bias, and then only finds
+        # its integer kernel if the bias is in integers too.
+        units = (step * steps.ravel()).astype(np.float32)
+        counts = np.round((layer.bias + shift) / units)
         bias = constant(graph, layer.bias + shift, np.float32)
+        if np.abs(counts).max() < 2**30:
+            stored_bias = constant(graph, counts, np.int32), constant(graph, units)
+            bias = insert(layer.end, "DequantizeLinear", stored_bias, axis=0)
         rewrite(layer.end, insert(layer.end, "Add", [insert(layer.end, "MatMul", factors), bias]))
 
 
