@@ -9,7 +9,7 @@ import numpy as np
 from offramp.progress import track
 from offramp_calibrate.classifiers import LS_SVM
 from offramp_calibrate.evaluation import macro_accuracy
-from offramp_calibrate.evidence import UNKNOWN, Evidence, Floats
+from offramp_calibrate.evidence import UNKNOWN, Evidence, Floats, Integers
 from offramp_calibrate.heads import PENALTIES, SCREENING_PENALTY
 from offramp_export.lanes.exits import Exit
 from offramp_export.plan.job import Job
@@ -23,6 +23,10 @@ class Scored(NamedTuple):
     penalty: float
     accuracy: float  # the mean of overall and macro
     misfit: float
+
+    @property
+    def answers(self) -> Integers:
+        return np.asarray(self.scores.argmax(axis=1))
 
 
 Scores = Mapping[Exit, Scored]
@@ -53,9 +57,14 @@ class Panel:
     def is_plainly_worse(self, one: Scored, other: Scored) -> bool:
         """Whether one exit is less accurate than another by more than these images' luck."""
         labels = self.split.labels[self.counted]
-        right = [(each.scores.argmax(axis=1) == labels)[labels != UNKNOWN] for each in (one, other)]
+        right = [(each.answers == labels)[labels != UNKNOWN] for each in (one, other)]
         error = np.sqrt(np.count_nonzero(right[0] != right[1])) / len(right[0])
         return bool(other.accuracy - one.accuracy > _STANDARD_ERRORS * error)
+
+    def gain(self, answers: Integers, baseline: Integers) -> float:
+        """The accuracy of some answers, less that of others."""
+        labels = self.split.labels[self.counted]
+        return float(np.mean((1.0 * (answers == labels) - (baseline == labels))[labels != UNKNOWN]))
 
     def evidence(self, reference: Scored) -> Evidence:
         """With the reference as its only exit."""

@@ -25,6 +25,7 @@ class Screening(NamedTuple):
     panel: Panel  # the last and largest sample
     scores: Scores  # of the survivors
     faster: dict[Backbone, FastPrecision]
+    gains: dict[Exit, float]  # of exits in a fast precision, on the last sample that they were in
 
 
 def screen(job: Job, alphas: Sequence[float]) -> Screening:
@@ -32,15 +33,23 @@ def screen(job: Job, alphas: Sequence[float]) -> Screening:
     first, *later = (job.split.sample(size, job.request.seed) for size in _sample_sizes(job))
     panel = Panel(job, first)
     surveyed = survey(panel, max(alphas))
-    scores = surveyed.scores
+    scores, gains = surveyed.scores, _gains_on_fp32(panel, surveyed.scores)
     if not space_of(job).is_searched:
-        return Screening(panel, scores, surveyed.faster)
+        return Screening(panel, scores, surveyed.faster, gains)
     for number, sample in enumerate(later):
         survivors = _survivors(panel, scores, surveyed, alphas, is_first=not number)
         panel = Panel(job, sample)
         scores = panel.screen(survivors)
+        gains |= _gains_on_fp32(panel, scores)
     survivors = _survivors(panel, scores, surveyed, alphas, is_first=not later)
-    return Screening(panel, {exit: scores[exit] for exit in survivors}, surveyed.faster)
+    return Screening(panel, {exit: scores[exit] for exit in survivors}, surveyed.faster, gains)
+
+
+def _gains_on_fp32(panel: Panel, scores: Scores) -> dict[Exit, float]:
+    twins = {x: twin for x in scores if x != (twin := x.in_precision("fp32")) and twin in scores}
+    return {
+        exit: panel.gain(scores[exit].answers, scores[twin].answers) for exit, twin in twins.items()
+    }
 
 
 def _sample_sizes(job: Job) -> list[int]:
@@ -77,9 +86,10 @@ def _survivors(
     for lane in by_lane(scores).values():
         for place in (place for place, exit in enumerate(lane) if exit in used):
             kept.update(lane[max(0, place - neighbours) : place + neighbours + 1])
-    # References stay in every precision: the menu shows both, and --precision may need either.
     references = {exit for exits in contenders.values() for exit in exits}
-    survivors = [x for x in scores if x in kept or x.in_precision("fp32") in references]
+    if is_first or request.precision != "auto":  # one of these may have to stand in for its twin
+        kept.update(x for x in scores if x.in_precision("fp32") in references)
+    survivors = [exit for exit in scores if exit in kept or exit in references]
     log.info(
         "On %d images, %d of %d exits stay in the running, in %d lanes.",
         *(len(panel.split.pictures), len(survivors), len(scores), len(by_lane(survivors))),

@@ -4,13 +4,12 @@ import math
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
-
-import numpy as np
+from functools import partial
 
 from offramp.devices.timing import time_steps
 from offramp.errors import OfframpError
 from offramp_calibrate.classifiers import LS_SVM
-from offramp_calibrate.evidence import UNKNOWN, Integers, route, shares
+from offramp_calibrate.evidence import Integers, route, shares
 from offramp_calibrate.planning import NoPlan
 from offramp_export.lanes.exits import Exit
 from offramp_export.plan.costs import Cost, costs_of, profile_for
@@ -30,7 +29,7 @@ _LEEWAY = 0.97
 
 def choose_fastest(job: Job) -> Choice:
     alphas, max_ms = sorted({job.request.alpha, *_MENU_ALPHAS}), job.request.max_ms
-    panel, scores, faster = screen(job, alphas)
+    panel, scores, faster, gains = screen(job, alphas)
     costs = costs_of(job, profile_for(job, list(scores)), scores)
     leading = ranked_references(job, scores)[:_FINAL_REFERENCES]
     tuned = panel.tune({exit: scores[exit] for exit in leading})
@@ -42,9 +41,8 @@ def choose_fastest(job: Job) -> Choice:
             slowest = 0 if job.profile or limit == math.inf else _slowest_path(job, choice.exits)
             if slowest <= max_ms:
                 remarks = list(why_in_fp32(choice.exits, faster, job.task))
-                return replace(
-                    choice, alternatives=list(search.menu(limit, choice.reference)), remarks=remarks
-                )
+                menu = list(search.menu(limit, choice.reference, gains))
+                return replace(choice, alternatives=menu, remarks=remarks)
             limit = _LEEWAY * min(limit, search.time_of(choice.exits)) * max_ms / slowest
     raise OfframpError(search.why_none_fits())
 
@@ -77,26 +75,25 @@ class _Search:
         (reference,) = pool.exits([plan.reference])
         return Choice(blends, reference, evidence, panel.counted, panel.trainer, penalties)
 
-    def menu(self, limit: float, baseline: Exit) -> Iterator[Alternative]:
+    def menu(
+        self, limit: float, baseline: Exit, gains_on_fp32: Mapping[Exit, float]
+    ) -> Iterator[Alternative]:
         """The best plans for other alphas, and the reference alone in each precision.
 
         `baseline` is what the chosen plan is held against, which may be the reference's substitute.
         """
-        for name, taken, answers in self._options(limit):
-            labels = self._panel.split.labels[self._panel.counted]
-            gains = 1.0 * (answers == labels) - (self._answers(baseline) == labels)
-            yield Alternative(name, taken, float(gains[labels != UNKNOWN].mean()))
-
-    def _options(self, limit: float) -> Iterator[tuple[str, Route, Integers]]:
-        request = self._job.request
+        request, reference = self._job.request, self._reference
+        gain_of = partial(self._panel.gain, baseline=self._scores[baseline].answers)
         if request.rule.promises and request.head == LS_SVM and not request.rejects:
             for alpha in (alpha for alpha in self._alphas if alpha != request.alpha):
                 with suppress(NoPlan):
-                    yield f"--alpha {alpha:g}", *self._best_for(alpha, limit)
-        for exit in self._scores:
-            if exit.in_precision("fp32") == self._reference:
+                    taken, answers = self._best_for(alpha, limit)
+                    yield Alternative(f"--alpha {alpha:g}", taken, gain_of(answers))
+        for exit, gain in {reference: 0, **gains_on_fp32}.items():
+            if exit.in_precision("fp32") == reference:
                 name = f"the reference in {exit.lane.precision.upper()}"
-                yield name, Route([exit], [1]), self._answers(exit)
+                gain += gain_of(self._scores[reference].answers)
+                yield Alternative(name, Route([exit], [1]), gain)
 
     def time_of(self, exits: Sequence[Exit]) -> float:
         """Of the slowest path, as the sum of its timed parts."""
@@ -123,9 +120,6 @@ class _Search:
         leaves, answers = route(evidence.exits, self._job.request.rule.thresholds(evidence, alpha))
         taken = Route(self._pool.exits(plan.exits), shares(leaves, len(plan.exits)).tolist())
         return taken, answers
-
-    def _answers(self, exit: Exit) -> Integers:
-        return np.asarray(self._scores[exit].scores.argmax(axis=1))
 
 
 def _slowest_path(job: Job, exits: Sequence[Exit]) -> float:

@@ -73,7 +73,7 @@ def survey(panel: Panel, largest_alpha: float) -> Survey:
         loss = np.inf
         if twins:
             best = max(twins, key=lambda exit: scores[exit].accuracy)
-            changed = scores[best].scores.argmax(axis=1) != twins[best].scores.argmax(axis=1)
+            changed = scores[best].answers != twins[best].answers
             faster[backbone] = FastPrecision(fast, speed_up, float(changed.mean()))
             loss = scores[best].accuracy - max(each.accuracy for each in twins.values())
         scores |= quick
