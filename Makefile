@@ -51,9 +51,9 @@ peers: dev
 dev: $(BIN)/uv
 	@$(INSTALL) --editable '.[$(RUNTIME),export,tensorflow,serve,ray]' --group test --group lint
 
-# Record the versions in .venv as the tested ones.
+# Record the versions in .venv as the tested ones. TensorFlow asks for another h5py on each Python.
 pins:
-	$(BIN)/uv pip freeze --quiet --python $(BIN)/python --exclude-editable --exclude pip --exclude setuptools > constraints.txt
+	$(BIN)/uv pip freeze --quiet --python $(BIN)/python --exclude-editable --exclude h5py --exclude pip --exclude setuptools > constraints.txt
 
 $(DEMO): | $(BIN)/uv
 	@$(INSTALL) --editable '.[$(RUNTIME),export]' --group demo

@@ -7,6 +7,7 @@ from pathlib import Path
 
 import onnx
 
+from offramp.files import writing
 from offramp_export.backbones.imported import Imported, Normalisation
 from offramp_export.backbones.preprocessing import PRESETS as PREPROCESSING
 from offramp_export.backbones.sources import DEFAULT_BACKBONES
@@ -34,7 +35,8 @@ def backbone_file(name: str, work: Path) -> Path:
     path = work / f"{name}.onnx"
     if not path.exists():
         work.mkdir(parents=True, exist_ok=True)
-        (_from_timm(path) if name == MOBILENET_V4 else _from_keras(name, path)).save(path)
+        with writing(path) as scratch:
+            (_from_timm(path) if name == MOBILENET_V4 else _from_keras(name, path)).save(scratch)
     return path
 
 

@@ -45,7 +45,7 @@ def splits(
 
     So they share one quantised network and its cached features, and no test image shapes it.
     """
-    first = read_pictures(split(dataset, each, 0)[0], None, recipe, choose_device("cpu"))
+    first = read_pictures(split(dataset, each, 0)[0], [], recipe, choose_device("cpu"))
     always = {picture.path for picture in range_sample(first)}
     return [split(dataset, each, seed, always) for seed in range(count)]
 

@@ -10,7 +10,7 @@ import click
 from offramp.data.datasets import read_dataset
 from offramp.extras import needs_extra
 from offramp.model import load
-from offramp.options import device_options, json_option, model_argument
+from offramp.options import device_options, include_option, json_option, model_argument
 from offramp.terminal import percent, print_model, print_table
 from offramp_calibrate.evaluation import Evaluation, evaluate
 
@@ -20,6 +20,7 @@ from offramp_calibrate.evaluation import Evaluation, evaluate
 @click.option("--alpha", type=float, help="The accuracy it may lose.  [default: as it is]")
 @click.option("--data", metavar="DATA", help="Newly collected labelled images.")
 @click.option("--unlabelled", metavar="FOLDER", help="Newly collected images without labels.")
+@include_option
 @device_options()
 def calibrate_command(**settings: Any) -> None:
     """Set new thresholds, without the backbone."""
@@ -32,6 +33,7 @@ def calibrate_command(**settings: Any) -> None:
 @click.command("evaluate")
 @model_argument
 @click.option("--data", required=True, metavar="DATA", help="Class folders, or a CSV list.")
+@include_option
 @json_option
 @click.option(
     "--report",
@@ -41,7 +43,12 @@ def calibrate_command(**settings: Any) -> None:
 )
 @device_options()
 def evaluate_command(
-    model: str, data: str, as_json: bool, report: Path | None, **device: Any
+    model: str,
+    data: str,
+    include: tuple[str, ...],
+    as_json: bool,
+    report: Path | None,
+    **device: Any,
 ) -> int:
     """Score a model on labelled images."""
     if report is not None:
@@ -49,7 +56,8 @@ def evaluate_command(
             from offramp_calibrate.report import check_report_path, write_report
 
         check_report_path(report)
-    evaluation = evaluate(load(model, **device), read_dataset(data, "evaluate"))
+    opened = load(model, **device)
+    evaluation = evaluate(opened, read_dataset(data, "evaluate", include, opened.classes))
     if as_json:
         print(json.dumps(evaluation.summary()))
     else:

@@ -8,13 +8,12 @@ import math
 from collections.abc import Hashable, Iterable, Iterator, Sequence
 
 import numpy as np
-from numpy.typing import NDArray
 from scipy.sparse import coo_array
 from scipy.sparse.csgraph import connected_components
 
 from offramp_calibrate.evidence import UNKNOWN, Floats, Integers
+from offramp_calibrate.sketches import SAME_FRAME, Sketches, unit_vectors
 
-_SAME_FRAME = 0.3  # of the class's usual distance between outlines
 _SAME_SCENE = 0.85  # of the distance at which an unrelated nearest neighbour is expected
 _CHANCE = 0.1  # as a rank: the distance within which one image in ten has an unrelated neighbour
 _NEAR, _FAR = 12, 24  # ranks of neighbours that are taken to be unrelated
@@ -25,13 +24,13 @@ Pair = tuple[int, int]
 
 def find_groups(
     classes: Integers,
-    outlines: NDArray[np.uint8],
+    sketches: Sketches,
     named_groups: Sequence[frozenset[bytes]],
     features: Floats | None = None,
     originals: Sequence[Hashable] = (),
     turned: Floats | None = None,
 ) -> Integers:
-    """A group number for each image, from its packed outline bits and its unit-length features.
+    """A group number for each image, from its sketch and its unit-length features.
 
     The last images may come with their `originals`. Unlike a group's name, that joins an image to
     its copies without ruling out that it is like others too. `turned` features are those that
@@ -42,10 +41,9 @@ def find_groups(
     for rows in (np.flatnonzero(classes == each) for each in np.unique(classes)):
         if len(rows) < 3:
             continue
-        bits = np.unpackbits(outlines[rows], axis=1).astype(np.float32)
-        signs = (2 * bits - 1) / math.sqrt(bits.shape[1])
+        signs = unit_vectors(sketches[rows])
         usual = _distances_at(signs, [round(0.75 * (len(rows) - 1))])[:, 0]
-        found = [*_closer_than(signs, _SAME_FRAME * usual)]
+        found = [*_closer_than(signs, SAME_FRAME * usual)]
         if features is not None:
             (nearest,) = _expected_at(features[rows], [1])
             found += _closer_than(features[rows], _SAME_SCENE * nearest)

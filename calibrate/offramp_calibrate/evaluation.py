@@ -17,7 +17,8 @@ from offramp.model import Model
 from offramp.progress import track
 from offramp_calibrate.evidence import UNKNOWN, Floats, Integers, Outcomes, shares
 from offramp_calibrate.record import Record
-from offramp_calibrate.samples import Picture, class_numbers, hash_of, outline_of, pixels_of
+from offramp_calibrate.samples import Picture, class_numbers, pixels_of
+from offramp_calibrate.sketches import are_among
 
 log = logging.getLogger(__name__)
 
@@ -69,7 +70,7 @@ def evaluate(model: Model, dataset: Dataset) -> Evaluation:
         raise DataError(
             "The model knows none of these labels. `offramp inspect` lists its classes."
         )
-    fitted, rows, pictures = _fitted_hashes(model), [], []
+    rows, pictures = [], []
 
     def readable() -> Iterator[NDArray[np.uint8]]:
         ahead = 2 * model.device.batch_size
@@ -79,15 +80,19 @@ def evaluate(model: Model, dataset: Dataset) -> Evaluation:
                 log.warning("Skipped %s: %s", dataset.paths[row], pixels)
             else:
                 rows.append(row)
-                pictures.append(Picture(dataset.paths[row], hash_of(pixels), outline_of(pixels)))
+                pictures.append(Picture.of(dataset.paths[row], pixels))
                 yield pixels
 
     predictions = list(model.predict_many(readable()))
     known = labels[rows] != UNKNOWN
     if not known.any():
         raise DataError("None of the images could be read.")
-    if seen := sum(picture.hash in fitted for picture in pictures):
-        log.warning("The heads were fitted on %d of these images, which flatters them.", seen)
+    if seen := _count_seen(model, pictures):
+        log.warning(
+            "The heads were fitted on %d of these images, or on near-duplicates of them, which "
+            "flatters the result.",
+            seen,
+        )
     answers = class_numbers([prediction.label for prediction in predictions], model.classes)
     return Evaluation(
         model,
@@ -129,12 +134,14 @@ def calibration_error(probabilities: Floats, right: NDArray[np.bool_]) -> float:
     return float(np.abs(np.bincount(bins, probabilities - right)).sum() / len(right))
 
 
-def _fitted_hashes(model: Model) -> set[bytes]:
+def _count_seen(model: Model, pictures: Sequence[Picture]) -> int:
     try:
         record = Record.load(model.folder, model.stages[0])
     except ModelError:
         log.info(
             "Without its %s, the model cannot tell which images it was fitted on.", CALIBRATION
         )
-        return set()
-    return set(record.hashes[record.fitted].tolist())
+        return 0
+    same = np.isin([picture.hash for picture in pictures], record.hashes[record.fitted])
+    alike = are_among(record.sketches_of(pictures), record.sketches[record.fitted])
+    return int(np.count_nonzero(same | alike))

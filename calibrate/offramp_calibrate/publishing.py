@@ -14,7 +14,7 @@ from pathlib import Path
 from filelock import FileLock
 
 from offramp.errors import ModelError, UsageError
-from offramp.files import flush_to_disk
+from offramp.files import flush_to_disk, naming_the_disk
 from offramp.format.folder import CALIBRATION, WEIGHTS
 from offramp.format.stage_files import read_stage
 
@@ -27,7 +27,7 @@ def check_target(target: Path) -> None:
     if os.path.ismount(target.resolve()) or not parent.is_dir() or not os.access(parent, os.W_OK):
         raise UsageError(
             f"A model is written beside its place and then moved in, which {parent} does not allow "
-            f"for {target}. Put it inside a folder that you can write to."
+            f"for {target}. Set --out to a place inside a folder that you can write to."
         )
     if Path.cwd().is_relative_to(target.resolve()):
         raise UsageError(f"{target} would be replaced while you are in it. Run this from outside.")
@@ -51,7 +51,8 @@ def publishing(target: Path, check: Callable[[Path], object] = check_target) -> 
     target = target.resolve()
     draft, old = (target.with_name(f".{target.name}.offramp-{end}") for end in ("draft", "old"))
     name = hashlib.sha256(os.fsencode(target)).hexdigest()[:16]
-    with FileLock(Path(tempfile.gettempdir(), f"offramp-{name}.lock"), mode=0o666):
+    lock = FileLock(Path(tempfile.gettempdir(), f"offramp-{name}.lock"), mode=0o666)
+    with lock, naming_the_disk(target, "--out"):
         if old.exists() and not target.exists():
             old.rename(target)  # a run was killed between the two renames of `_swap`
         check(target)

@@ -2,7 +2,6 @@
 
 import logging
 import os
-import shutil
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -14,7 +13,7 @@ from offramp.devices.choosing import choose_device
 from offramp.errors import DataError, UsageError
 from offramp.format.folder import WEIGHTS, read_folder, stage_path
 from offramp.format.metadata import StageInfo
-from offramp.format.stage_files import read_stage, write_stage
+from offramp.format.stage_files import write_stage
 from offramp.model import Model
 from offramp_calibrate.copies import find_originals
 from offramp_calibrate.duplicates import find_groups
@@ -27,11 +26,12 @@ from offramp_calibrate.rules import rule_named
 from offramp_calibrate.samples import (
     Picture,
     class_numbers,
+    find_unlabelled,
     group_names_of,
-    outlines_of,
     read_pictures,
 )
 from offramp_calibrate.settings import calibrated, check_alpha, explain_limits
+from offramp_calibrate.soundness import check_for_masks
 
 log = logging.getLogger(__name__)
 
@@ -44,20 +44,25 @@ def calibrate(
     device: str = "auto",
     threads: int | None = None,
     batch_size: int | None = None,
+    include: Sequence[str] = (),
 ) -> tuple[StageInfo, ...]:
     """Rewrite the model's thresholds in place, and return its stages' new metadata."""
     folder = Path(model)
     with publishing(folder, _check_model) as draft:  # first, so two calibrations never interleave
-        stages = read_folder(folder)
+        stages, graphs = read_folder(folder)
         alpha = stages[0].alpha if alpha is None else alpha
         check_alpha(alpha)
         record = Record.load(folder, stages[0])
         if data is not None or unlabelled is not None:
             opened = Model(folder, choose_device(device, threads, batch_size, folder))
-            labelled = None if data is None else read_dataset(data, "calibrate")
+            labelled = None
+            if data is not None:
+                labelled = read_dataset(data, "calibrate", include, opened.classes)
             if labelled and record.evidence.mimics_classifier:  # the classifier gives the labels
                 labelled = replace(labelled, labels=[opened.classes[0]] * len(labelled.labels))
-            pictures = read_pictures(labelled, unlabelled, opened.recipe, opened.device)
+            others = find_unlabelled(unlabelled, include)
+            pictures = read_pictures(labelled, others, opened.recipe, opened.device)
+            check_for_masks(pictures)
             record = _with_pictures(record, opened, pictures, alpha)
         if rule_named(stages[0].rule).promises:
             _check_reach(record.evidence, stages, alpha)
@@ -68,10 +73,9 @@ def calibrate(
                 "The rule %s needs labels, so unlabelled images change nothing.", stages[0].rule
             )
         stages = calibrated(stages, record.evidence, alpha)
-        for stage in stages:
-            graph, _ = read_stage(stage_path(folder, stage.stage))
+        for stage, (graph, _) in zip(stages, graphs, strict=True):
             write_stage(stage_path(draft, stage.stage), graph, stage)
-        shutil.copyfile(folder / WEIGHTS, draft / WEIGHTS)
+        (draft / WEIGHTS).write_bytes(graphs[0].weights)
         record.save(draft, stages[0].export_id)
     explain_limits(stages[0])
     return stages
@@ -139,11 +143,11 @@ def _with_pictures(
     classes = np.concatenate(
         [record.classes, np.where(labels == UNKNOWN, exits[-1].answers, labels)]
     )
-    outlines = np.vstack([record.outlines, outlines_of(pictures)])
+    sketches = np.vstack([record.sketches, record.sketches_of(pictures)])
     names = np.concatenate([record.group_names, group_names_of(pictures)])
     named = [frozenset(name.split()) for name in names.tolist()]
     originals, altered = find_originals(pictures)
-    groups = find_groups(classes, outlines, named, originals=originals)
+    groups = find_groups(classes, sketches, named, originals=originals)
     before, groups = np.split(groups, [len(record.hashes)])
     new = ~np.isin(groups, before)
     if skipped := len(unseen) - np.count_nonzero(new):
@@ -156,7 +160,8 @@ def _with_pictures(
     evidence = with_new_images(old, labels[new], groups[new], exits, alpha, given_again, altered)
     hashes = np.concatenate([record.hashes, [picture.hash for picture in pictures]])
     fitted = np.concatenate([record.fitted, np.zeros(len(pictures), bool)])
-    return Record(hashes[kept], outlines[kept], classes[kept], names[kept], fitted[kept], evidence)
+    images = hashes[kept], sketches[kept], classes[kept], names[kept], fitted[kept]
+    return Record(*images, evidence, record.has_outlines)
 
 
 def _added_earlier(record: Record, pictures: Sequence[Picture]) -> Mask:

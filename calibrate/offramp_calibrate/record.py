@@ -1,5 +1,6 @@
 """calibration.npz: what it takes to set thresholds again without the backbone."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, fields, replace
 from pathlib import Path
 
@@ -10,7 +11,10 @@ from offramp.errors import ModelError
 from offramp.format.folder import CALIBRATION
 from offramp.format.metadata import StageInfo
 from offramp_calibrate.evidence import UNKNOWN, Evidence, Integers, Outcomes
+from offramp_calibrate.samples import Picture
+from offramp_calibrate.sketches import Sketches, stacked
 
+_IMAGES = ("hashes", "classes", "group_names", "fitted")
 _EVIDENCE = ("labels", "groups", "reference", "last_is_reference", "mimics_classifier")
 _LATER = ("risk", "newest", "previous", "altered")  # the first release wrote none of them
 
@@ -20,14 +24,20 @@ class Record:
     """Every image that the model has met. It holds no path and no pixels."""
 
     hashes: NDArray[np.bytes_]
-    outlines: NDArray[np.uint8]
+    sketches: Sketches  # signatures, or in format 1 outlines
     classes: Integers  # the label, or the likeliest one, within which duplicates are sought
     group_names: NDArray[np.bytes_]  # digests of the data list's groups, empty for none
     fitted: NDArray[np.bool_]  # whether the heads were fitted on the image
     evidence: Evidence  # on those of the images that have out-of-fold scores
+    has_outlines: bool = False
+
+    def sketches_of(self, pictures: Sequence[Picture]) -> Sketches:
+        """Of the kind that can be compared with its own."""
+        return stacked(x.outline if self.has_outlines else x.signature for x in pictures)
 
     def save(self, folder: Path, export_id: str) -> None:
         arrays = {name: getattr(self, name) for name in _IMAGES}
+        arrays["outlines" if self.has_outlines else "signatures"] = self.sketches
         arrays |= {name: getattr(self.evidence, name) for name in _EVIDENCE}
         arrays |= {x: value for x in _LATER if (value := getattr(self.evidence, x)) is not None}
         for number, exit in enumerate(self.evidence.exits, 1):
@@ -49,7 +59,12 @@ class Record:
                 evidence = Evidence(exits=exits, **{name: arrays[name][()] for name in stored})
                 if evidence.newest is None and (added := evidence.reference == UNKNOWN).any():
                     evidence = replace(evidence, newest=added)
-                return cls(evidence=evidence, **{name: arrays[name] for name in _IMAGES})
+                has_outlines = "outlines" in arrays
+                sketches = arrays["outlines" if has_outlines else "signatures"]
+                images = {name: arrays[name] for name in _IMAGES}
+                return cls(
+                    sketches=sketches, evidence=evidence, has_outlines=has_outlines, **images
+                )
         except ModelError:
             raise
         except Exception as error:  # NumPy, zipfile and zlib each have their own for damage
@@ -58,5 +73,4 @@ class Record:
             ) from error
 
 
-_IMAGES = [field.name for field in fields(Record) if field.name != "evidence"]
 _OUTCOMES = [field.name for field in fields(Outcomes)]

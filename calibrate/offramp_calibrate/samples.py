@@ -11,15 +11,19 @@ import numpy as np
 from numpy.typing import NDArray
 from PIL import Image
 
-from offramp.data.datasets import Dataset, find_images
+from offramp.data.datasets import Dataset
+from offramp.data.walking import find_images
 from offramp.devices.choosing import Device
 from offramp.errors import DataError, ImageError
 from offramp.format.metadata import Recipe
 from offramp.images.decoding import decode_all
 from offramp.progress import track
 from offramp_calibrate.evidence import UNKNOWN, Integers
+from offramp_calibrate.sketches import outline_of, signature_of
 
 log = logging.getLogger(__name__)
+
+_FLAT_TONES, _FLAT_SHARE = 6, 0.8
 
 
 @dataclass(frozen=True)
@@ -27,8 +31,17 @@ class Picture:
     path: Path
     hash: bytes  # of the pixels that the network sees, so a lossless copy is the same picture
     outline: bytes
+    signature: bytes
+    is_flat: bool  # whether it is nearly all in a few tones, as a mask is
     label: str | None = None
     groups: frozenset[bytes] = frozenset()  # digests; several if its copies were in several
+
+    @classmethod
+    def of(cls, path: Path, pixels: NDArray[np.uint8], label: str | None = None) -> "Picture":
+        grey = Image.fromarray(pixels).convert("L")
+        commonest = sum(sorted(grey.histogram())[-_FLAT_TONES:])
+        is_flat = commonest > _FLAT_SHARE * grey.width * grey.height
+        return cls(path, hash_of(pixels), outline_of(grey), signature_of(grey), is_flat, label)
 
 
 def hash_of(pixels: NDArray[np.uint8]) -> bytes:
@@ -37,18 +50,6 @@ def hash_of(pixels: NDArray[np.uint8]) -> bytes:
 
 def _digest(content: bytes | memoryview) -> bytes:
     return hashlib.sha256(content).hexdigest()[:32].encode()
-
-
-def outline_of(pixels: NDArray[np.uint8]) -> bytes:
-    """256 bits that say where the picture gets brighter to the right, which few edits change."""
-    grey = np.asarray(Image.fromarray(pixels).convert("L").resize((17, 16), Image.Resampling.BOX))
-    return np.packbits(grey[:, 1:] > grey[:, :-1]).tobytes()
-
-
-def outlines_of(pictures: Sequence[Picture]) -> NDArray[np.uint8]:
-    return np.frombuffer(b"".join(picture.outline for picture in pictures), np.uint8).reshape(
-        -1, 32
-    )
 
 
 def group_names_of(pictures: Sequence[Picture]) -> NDArray[np.bytes_]:
@@ -68,9 +69,19 @@ def class_numbers(labels: Sequence[str | None], classes: Sequence[str]) -> Integ
     return np.array([numbers[label] for label in labels], np.int64)
 
 
+def find_unlabelled(
+    folder: str | os.PathLike[str] | None, include: Sequence[str] = ()
+) -> list[Path]:
+    if folder is None:
+        return []
+    if not (Path(folder).is_dir() and (found := list(find_images([folder], include)))):
+        raise DataError(f"{folder} is not a folder with images in it.")
+    return found
+
+
 def read_pictures(
     labelled: Dataset | None,
-    unlabelled: str | os.PathLike[str] | None,
+    unlabelled: Sequence[Path],
     recipe: Recipe,
     device: Device,
     keep: Callable[[bytes, NDArray[np.uint8]], object] = lambda digest, pixels: None,
@@ -79,13 +90,10 @@ def read_pictures(
     rows: list[tuple[Path, str | None, str | None]] = []
     if labelled:
         rows += zip(labelled.paths, labelled.labels, labelled.groups, strict=True)
-    if unlabelled is not None:
-        found = list(find_images([unlabelled])) if Path(unlabelled).is_dir() else []
-        if not found:
-            raise DataError(f"{unlabelled} is not a folder with images in it.")
-        rows += [(path, None, None) for path in found]
+    rows += ((path, None, None) for path in unlabelled)
 
     pictures: dict[bytes, Picture] = {}
+    disputed: dict[bytes, list[Picture]] = {}
     unreadable = 0
     decoded = track(_decode([row[0] for row in rows], recipe, device), "Reading images", len(rows))
     for (path, label, group), pixels in zip(rows, decoded, strict=True):
@@ -93,21 +101,24 @@ def read_pictures(
             log.warning("Skipped %s: %s", path, pixels)
             unreadable += 1
             continue
-        digest = hash_of(pixels)
-        keep(digest, pixels)
-        first = pictures.get(digest, Picture(path, digest, outline_of(pixels), label))
+        picture = Picture.of(path, pixels, label)
+        keep(picture.hash, pixels)
+        first = pictures.get(picture.hash, picture)
         if label not in (None, first.label):
-            raise DataError(
-                f"{first.path} and {path} are the same image under two labels, "
-                f"{first.label!r} and {label!r}. Remove one."
-            )
+            disputed.setdefault(picture.hash, [first]).append(picture)
         named = {_digest(group.encode(errors="replace"))} if group else set()
-        pictures[digest] = replace(first, groups=first.groups | named)
+        pictures[picture.hash] = replace(first, groups=first.groups | named)
+    for first, other, *_ in disputed.values():
+        log.warning(
+            "Left out, as one image under two labels: %s (%s) and %s (%s).",
+            *(first.path, first.label, other.path, other.label),
+        )
     if unreadable:
         log.warning("Skipped %d unreadable of %d images.", unreadable, len(rows))
-    if copies := len(rows) - unreadable - len(pictures):
+    relabelled = sum(len(each) - 1 for each in disputed.values())
+    if copies := len(rows) - unreadable - len(pictures) - relabelled:
         log.info("%d images are exact copies of others, and count once.", copies)
-    return list(pictures.values())
+    return [picture for digest, picture in pictures.items() if digest not in disputed]
 
 
 def pixels_of(

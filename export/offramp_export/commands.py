@@ -6,11 +6,11 @@ from typing import Any
 
 import click
 
-from offramp.options import Command, device_options
+from offramp.options import Command, device_options, include_option
 from offramp.terminal import print_menu, print_model, print_table
 from offramp_export.backbones.backbone import Backbone
 from offramp_export.backbones.cuts import LAST
-from offramp_export.lanes.cache import open_cache
+from offramp_export.cache import open_cache
 from offramp_export.loading import open_backbones, specs_of
 from offramp_export.options import CHOICES, Options, SizeSpec
 from offramp_export.pipeline import export
@@ -51,6 +51,7 @@ def _numbers(text: str) -> list[float]:
 @click.option("--max-ms", type=float, metavar="T", help="The most that the slowest image may take.")
 @click.option("--exits", metavar="A@112,B,last", help="Use these exits instead of searching.")
 @click.option("--unlabelled", metavar="FOLDER", help="More images, to set thresholds on.")
+@include_option
 @_choice("method", "A preset for the head, the rule, the precision and the features.")
 @_choice("rule", "How thresholds are set.  [default: the method's]")
 @click.option("--threshold", type=float, help="One for every exit, with fixed, branchynet or cdl.")
@@ -86,6 +87,12 @@ def _numbers(text: str) -> list[float]:
     help="The order that the backbone takes.  [default: the preprocessing's]",
 )
 @_choice("fit", "How a picture takes the input's shape.")
+@click.option(
+    "--white",
+    type=float,
+    metavar="N",
+    help="The white of images with more than 8 bits, such as 4095.  [default: from the images]",
+)
 @_input_size
 @device_options(planning=True)
 @click.option(

@@ -8,15 +8,18 @@ from dataclasses import replace
 from itertools import product
 from pathlib import Path
 
+from msgspec import structs
 from threadpoolctl import threadpool_limits
 
 from offramp.data.datasets import read_dataset
 from offramp.devices.choosing import choose_device
 from offramp.errors import DataError, UsageError
+from offramp_calibrate.samples import find_unlabelled
+from offramp_calibrate.soundness import check_for_masks
 from offramp_export.backbones.backbone import Backbone
 from offramp_export.backbones.preprocessing import at_one_size, make_recipe
 from offramp_export.backbones.sources import DEFAULT_BACKBONES, load_backbones, tuner_for
-from offramp_export.lanes.cache import Cache, open_cache
+from offramp_export.cache import Cache, open_cache
 from offramp_export.lanes.exits import Exit
 from offramp_export.lanes.features import Features
 from offramp_export.lanes.naming import parse_exits
@@ -28,6 +31,7 @@ from offramp_export.plan.job import Job
 from offramp_export.plan.split import Split
 from offramp_export.plan.task import Imitation, Labelling, Task
 from offramp_export.targets import check_same_networks, open_profile, target_device
+from offramp_export.white import settle_white
 
 log = logging.getLogger(__name__)
 
@@ -48,11 +52,13 @@ def specs_of(backbones: Backbones, options: Options) -> list[str]:
 
 def open_backbones(specs: Sequence[str], options: Options, cache: Cache) -> list[Backbone]:
     sizes = [parse_size(size) for size in options.for_each("input_size", specs)]
-    return load_backbones(specs, sizes, cache.entry)
+    return load_backbones(specs, sizes, cache)
 
 
 @contextmanager
-def load(specs: Sequence[str], data: Location | None, options: Options) -> Iterator[Job]:
+def load(
+    specs: Sequence[str], data: Location | None, options: Options, out: Path | None = None
+) -> Iterator[Job]:
     """The job's images are not yet grouped."""
     _check_combination(specs, data, options)
     preprocessing = [options.for_each(name, specs) for name in _PREPROCESSING]
@@ -60,7 +66,8 @@ def load(specs: Sequence[str], data: Location | None, options: Options) -> Itera
     target = target_device(options, profile)
     # --threads and --batch-size describe where the model will run; the export uses all it has.
     here = choose_device(target.kind)
-    dataset = None if data is None else read_dataset(data, "fit")
+    dataset = None if data is None else read_dataset(data, "fit", options.globs, out=out)
+    unlabelled = find_unlabelled(options.unlabelled, options.globs)
     labelling = Labelling(dataset) if dataset and not options.keep_head else None
 
     with ExitStack() as stack:
@@ -74,7 +81,9 @@ def load(specs: Sequence[str], data: Location | None, options: Options) -> Itera
         named = named_exits(backbones, task, options)
         backbones = [x for x in backbones if not named or any(y.backbone is x for y in named)]
         _check_sizes(backbones, task)
-        recipes = at_one_size({backbone: recipes[backbone] for backbone in backbones})
+        paths = [*(dataset.paths if dataset else ()), *unlabelled]
+        white = options.white or settle_white(paths, here.threads)
+        recipes = at_one_size({x: structs.replace(recipes[x], white=white) for x in backbones})
         if profile:
             check_same_networks(profile, backbones)
         unbatchable = [backbone.name for backbone in backbones if not backbone.batchable]
@@ -82,12 +91,13 @@ def load(specs: Sequence[str], data: Location | None, options: Options) -> Itera
             log.warning("%s takes one image at a time, so the plan is for that.", unbatchable[0])
             target = replace(target, batch_size=1)
 
-        pixels = stack.enter_context(open_pixel_store(cache.root, recipes[backbones[0]], here))
+        pixels = stack.enter_context(open_pixel_store(cache, recipes[backbones[0]], here))
         stack.enter_context(threadpool_limits(here.threads))
-        pictures = pixels.read(task.dataset, options.unlabelled)
+        pictures = pixels.read(task.dataset, unlabelled)
         if not pictures:
             raise DataError("None of the images could be read.")
         log.info("%d images, %d classes.", len(pictures), len(task.classes))
+        check_for_masks(pictures)
         _check_unpooled_size(named, len(pictures))
         networks = Networks(recipes, pictures, pixels, here, cache, named)
         split = Split.unrelated(pictures, task.labels(pictures, Features(networks)))

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple, get_args
 import numpy as np
 
 from offramp.errors import UsageError
-from offramp.images.reading import Fit
+from offramp.images.pixels import Fit
 from offramp_calibrate.classifiers import HEADS, LS_SVM
 from offramp_calibrate.rules import RULES
 from offramp_calibrate.scaling import SCALINGS
@@ -66,6 +66,7 @@ class Options:
     scaling: str | None = None
     seed: int = 0
     unlabelled: str | os.PathLike[str] | None = None
+    include: str | Sequence[str] = ()
     keep_head: bool = False
     classes: str | os.PathLike[str] | None = None
     min_size: int = 64
@@ -85,6 +86,7 @@ class Options:
     channel_order: str | list[str] | None = None
     input_size: SizeSpec | list[SizeSpec] | None = None
     fit: Fit = "squash"
+    white: float | None = None
 
     device: str = "auto"
     threads: int | None = None
@@ -112,6 +114,10 @@ class Options:
             (
                 is_paper and self.max_ms is not None,
                 "--method paper searches for no plan, so it cannot keep to --max-ms.",
+            ),
+            (
+                self.white is not None and not 0 < self.white < math.inf,
+                f"--white is the value of a white pixel, such as 4095, not {self.white}.",
             ),
             (self.seed < 0, f"The seed cannot be negative, as {self.seed} is."),
             (
@@ -200,6 +206,10 @@ class Options:
         if value is None or (isinstance(value, list) and not is_one_vector):
             return value or []
         return [value]
+
+    @property
+    def globs(self) -> Sequence[str]:
+        return [self.include] if isinstance(self.include, str) else self.include
 
     @property
     def schedule(self) -> Schedule:

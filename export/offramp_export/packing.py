@@ -17,8 +17,8 @@ from offramp.devices.choosing import choose_device
 from offramp.devices.executors import IMAGE, SCORES
 from offramp.devices.sessions import open_session
 from offramp.errors import ModelError, UsageError
-from offramp.files import writing
-from offramp.format.folder import WEIGHTS, stage_path
+from offramp.files import naming_the_disk, writing
+from offramp.format.folder import read_folder
 from offramp.format.metadata import known_image
 from offramp.model import Model, load
 from offramp.options import device_options, model_argument
@@ -26,6 +26,7 @@ from offramp.predictions import softmax
 from offramp_export.graph.building import Builder
 from offramp_export.graph.walking import serialised
 from offramp_export.write.packed_graph import PRODUCER, THRESHOLDS, packed_graph
+from offramp_export.write.stages import with_weights
 
 logger = logging.getLogger(__name__)
 
@@ -51,16 +52,17 @@ def pack(
     target = Path(out).resolve()
     _check_target(target)
     chain = load(model, device, threads, batch_size)
-    if (chain.folder / WEIGHTS).stat().st_size > onnx.checker.MAXIMUM_PROTOBUF:
+    stages, graphs = read_folder(chain.folder)
+    if len(graphs[0].weights) > onnx.checker.MAXIMUM_PROTOBUF:
         raise ModelError(f"{model} is over the 2 GB that one ONNX file holds. Deploy the folder.")
-    paths = (stage_path(chain.folder, stage.stage) for stage in chain.stages)
-    packed = packed_graph([ir.load(path) for path in paths], chain.stages)
+    packed = serialised(packed_graph([with_weights(graph) for graph in graphs], stages))
+    _check_against_chain(packed, chain)
 
-    target.parent.mkdir(parents=True, exist_ok=True)
-    with writing(target) as draft:
-        draft.write_bytes(serialised(packed))
-        _check_against_chain(draft, chain)
-        _check_target(target)  # again, as some time has passed
+    _check_target(target)  # again, as some time has passed
+    with naming_the_disk(target, "--out"):
+        target.parent.mkdir(parents=True, exist_ok=True)
+        with writing(target) as draft:
+            draft.write_bytes(packed)
     return target
 
 
@@ -79,11 +81,11 @@ def _check_target(target: Path) -> None:
     )
 
 
-def _check_against_chain(path: Path, chain: Model) -> None:
+def _check_against_chain(content: bytes, chain: Model) -> None:
     """Steer the known image to every exit in turn, by feeding the file its thresholds."""
     image = known_image(chain.recipe.size)
     expected = [output.scores for output in chain.every_stage([image])]
-    packed = ir.load(path, "protobuf")
+    packed = ir.from_proto(onnx.load_from_string(content))
     graph, names = Builder(packed), [*(str(each.name) for each in packed.graph.outputs), SCORES]
     probe = graph.model([*graph.source_inputs, graph[THRESHOLDS]], [graph[x] for x in names])
     try:

@@ -36,8 +36,9 @@ def export(
     """
     options = Options(**settings)
     check_target(Path(out))
-    with open_job(backbone, data, options) as job:
+    with open_job(backbone, data, options, Path(out)) as job:
         plan = make_plan(job)
+        job.task.check(plan.choice.evidence.labels, plan.choice.evidence.exits[-1].answers)
         with publishing(Path(out)) as draft:
             stages = write_model(draft, plan)
     _explain(plan, stages[0])
@@ -45,8 +46,10 @@ def export(
 
 
 @contextmanager
-def open_job(backbone: Backbones, data: Location | None, options: Options) -> Iterator[Job]:
-    with load(specs_of(backbone, options), data, options) as job:
+def open_job(
+    backbone: Backbones, data: Location | None, options: Options, out: Path | None = None
+) -> Iterator[Job]:
+    with load(specs_of(backbone, options), data, options, out) as job:
         # The paper takes every image to be independent. A promise cannot.
         if options.method != "paper" or options.fine_tune or job.request.rule.promises:
             job = with_groups(job)
@@ -95,6 +98,12 @@ def _explain(plan: FittedPlan, stage: StageInfo) -> None:
             "the promise is held against %s.",
             reference.lane.precision.upper(),
             reference,
+        )
+    asked = plan.job.request.precision
+    if asked not in ("auto", *(exit.lane.precision for exit in plan.exits)):
+        log.warning(
+            "No stage is in %s: your classifier stays in FP32, and no exit before it pays.",
+            asked.upper(),
         )
     for remark in plan.choice.remarks:
         log.info("%s", remark)

@@ -1,6 +1,7 @@
 """The `offramp` program. It imports only the command that is run."""
 
 import importlib
+import io
 import logging
 import sys
 from typing import NamedTuple
@@ -68,6 +69,8 @@ def main(arguments: list[str] | None = None) -> None:
         logger = logging.getLogger(package)
         logger.handlers, logger.propagate = [_Messages()], False
         logger.setLevel(logging.INFO)
+    if isinstance(sys.stdout, io.TextIOWrapper):  # a console may lack the letters of a name
+        sys.stdout.reconfigure(errors="backslashreplace")
     try:
         sys.exit(offramp.main(arguments, "offramp", standalone_mode=False) or 0)
     except click.exceptions.NoArgsIsHelpError as error:

@@ -1,6 +1,7 @@
 """`offramp predict`, `offramp inspect`, `offramp bench` and `offramp profile`."""
 
 import csv
+import io
 import json
 import logging
 import sys
@@ -12,14 +13,15 @@ import click
 import msgspec
 
 from offramp.benchmark import benchmark
-from offramp.data.datasets import find_images, read_dataset
+from offramp.data.datasets import read_dataset
+from offramp.data.walking import find_images
 from offramp.devices.choosing import choose_device
 from offramp.devices.profiles import profile_kit, read_profile, write_profile
 from offramp.errors import DataError, ImageError, UsageError
 from offramp.format.folder import read_folder
 from offramp.images.decoding import decode_all
 from offramp.model import load
-from offramp.options import device_options, json_option, model_argument
+from offramp.options import device_options, include_option, json_option, model_argument
 from offramp.predictions import Prediction
 from offramp.progress import track
 from offramp.terminal import percent, print_model, print_table, printable
@@ -50,6 +52,7 @@ Printer = Callable[[Path, Prediction], object]
 @json_option
 @click.option("--csv", "as_csv", is_flag=True, help="Print CSV.")
 @click.option("--top-k", type=click.IntRange(min=1), help="Also list the K likeliest labels.")
+@include_option
 @device_options()
 def predict_command(
     model: str,
@@ -57,13 +60,14 @@ def predict_command(
     as_json: bool,
     as_csv: bool,
     top_k: int | None,
+    include: tuple[str, ...],
     **device: Any,
 ) -> int:
     """Classify images, one line each, in order."""
     if as_json and as_csv:
         raise UsageError("Choose one of --json and --csv.")
     opened = load(model, **device)
-    paths = list(find_images(inputs))
+    paths = list(find_images(inputs, include))
     if not paths:
         raise DataError(f"There are no images in {', '.join(inputs)}.")
     top_k = min(top_k or 0, len(opened.classes))
@@ -96,6 +100,8 @@ def _print_text(path: Path, prediction: Prediction) -> None:
 
 
 def _csv_printer(top_k: int) -> Printer:
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(encoding="utf-8")  # as lists are, whatever the console's is
     writer = csv.writer(sys.stdout, lineterminator="\n")
     others = [f"{name}_{rank}" for rank in range(2, top_k + 1) for name in ("label", "probability")]
     writer.writerow(["path", "label", "probability", "exit", "error", "reason", *others])
@@ -120,7 +126,7 @@ def _as_text(cell: object) -> object:
 @json_option
 def inspect_command(model: str, as_json: bool) -> None:
     """Check a model's files, and show its classes, exits and thresholds."""
-    stages = read_folder(Path(model))
+    stages = read_folder(Path(model)).stages
     first, recipe = stages[0], stages[0].preprocessing
     if as_json:
         summary = {
@@ -133,7 +139,8 @@ def inspect_command(model: str, as_json: bool) -> None:
         print(json.dumps(msgspec.to_builtins(summary)))
         return
     print(printable(f"Backbone: {first.origin.backbone}, with {first.origin.head} heads"))
-    print(printable(f"Input: {recipe.height} × {recipe.width}, {recipe.fit}"))
+    white = "" if isinstance(recipe.white, str) else f"; above 8 bits, white is {recipe.white:g}"
+    print(f"Input: {recipe.height} × {recipe.width}, {recipe.fit}{white}")
     print(printable(f"Classes ({len(first.classes)}): {', '.join(first.classes)}"))
     print_model(stages)
     if first.advice:

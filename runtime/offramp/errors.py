@@ -1,5 +1,7 @@
 """Failures that a user can mend. Each message names the cause and, if there is one, the remedy."""
 
+from collections.abc import Sequence
+
 
 class OfframpError(Exception):
     """Base of every expected failure; the command line prints it without a traceback."""
@@ -11,6 +13,14 @@ class UsageError(OfframpError, ValueError):
 
 class ImageError(OfframpError, ValueError):
     """One image cannot be read."""
+
+
+class ImageTooLarge(ImageError):
+    """It is past a limit on bytes or pixels."""
+
+
+class DiskError(OfframpError):
+    """A disk is full, or may not be written to."""
 
 
 class DataError(OfframpError):
@@ -27,3 +37,9 @@ class ModelError(OfframpError):
 
 class DeviceError(OfframpError):
     """The device that was asked for cannot be used."""
+
+
+def name_some(names: Sequence[str]) -> str:
+    """The first few, for a message."""
+    more = f" and {len(names) - 3} more" if len(names) > 3 else ""
+    return ", ".join(map(repr, names[:3])) + more

@@ -18,8 +18,9 @@ from offramp.devices.executors import StageOutput, open_executor, run_every_stag
 from offramp.errors import ImageError, ModelError, OfframpError, UsageError
 from offramp.format.folder import read_folder, stage_path
 from offramp.format.metadata import known_image
+from offramp.images.arrays import is_one_frame
 from offramp.images.decoding import Decoded, batched, collect, decode_all, workers
-from offramp.images.reading import ImageSource, read_image
+from offramp.images.reading import ImageSource
 from offramp.predictions import Prediction, rejection_reason, softmax
 
 _SHORT_STREAM = 128  # images; a longer one repays opening a second set of sessions
@@ -30,14 +31,13 @@ class Model:
 
     def __init__(self, folder: Path, device: Device) -> None:
         self.folder = folder.absolute()
-        self.stages = read_folder(folder)
+        self.stages, graphs = read_folder(folder)
         self.classes = self.stages[0].classes
         self.recipe = self.stages[0].preprocessing
         self.device = device if self.stages[0].batchable else replace(device, batch_size=1)
         self._process = os.getpid()
-        paths = [stage_path(folder, stage.stage) for stage in self.stages]
         try:
-            self._executor = open_executor(paths, self.device)
+            self._executor = open_executor(graphs, self.device)
         except OfframpError:
             raise
         except Exception as error:  # ONNX Runtime's errors share no narrower base
@@ -45,21 +45,26 @@ class Model:
         self._cascade = Cascade(self._executor, self.stages, self.device.batch_size)
         self._check_known_answer()
 
-    def predict(self, image: ImageSource, top_k: int = 0) -> Prediction:
-        """Classify a path, bytes, a PIL image or a height × width × 3 uint8 RGB array.
+    def predict(self, image: ImageSource, top_k: int = 0, *, bgr: bool = False) -> Prediction:
+        """Classify a path, bytes, a PIL image or an array. With `bgr`, arrays are as OpenCV's.
 
         Raises `ImageError` if the image cannot be read.
         """
-        (answer,) = self.answers([{0: read_image(image, self.recipe.size, self.recipe.fit)}])
+        (answer,) = self.answers([{0: self.recipe.read(image, bgr)}])
         return self.describe(answer, top_k)
 
-    def predict_many(self, images: Iterable[ImageSource], top_k: int = 0) -> Iterator[Prediction]:
+    def predict_many(
+        self, images: Iterable[ImageSource], top_k: int = 0, *, bgr: bool = False
+    ) -> Iterator[Prediction]:
         """Classify a stream, in order. An unreadable image gives a prediction with an `error`."""
-        if isinstance(images, str | bytes | os.PathLike):
+        if isinstance(images, str | bytes | os.PathLike) or is_one_frame(images):
             raise UsageError("predict_many takes a list or stream of images; for one, use predict.")
         size, threads = self.device.batch_size, self.device.threads
-        decoded = decode_all(images, self.recipe, threads, ahead=2 * size if size > 1 else 1)
-        if self.device.kind == "cpu" and min(size, threads) > 1:
+        ahead = 2 * size if size > 1 else 1
+        return self._stream(decode_all(images, self.recipe, threads, ahead, bgr), top_k)
+
+    def _stream(self, decoded: Iterator[Decoded], top_k: int) -> Iterator[Prediction]:
+        if self.device.kind == "cpu" and min(self.device.batch_size, self.device.threads) > 1:
             yield from self._in_order(islice(decoded, _SHORT_STREAM), top_k)
             yield from self._side_by_side(decoded, top_k)
         else:

@@ -11,6 +11,12 @@ Command = TypeVar("Command", bound=Callable[..., Any])
 
 model_argument = click.argument("model", type=click.Path())
 json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
+include_option = click.option(
+    "--include",
+    multiple=True,
+    metavar="GLOB",
+    help="Read only the images that match, as in '*.jpg', or that do not, as in '!*_mask.*'.",
+)
 
 
 def device_options(planning: bool = False) -> Callable[[Command], Command]:

@@ -7,7 +7,9 @@ from offramp_calibrate.samples import Picture
 
 
 def originals(names, label="cat"):
-    return find_originals([Picture(Path(label, name), b"", b"", label) for name in names])
+    return find_originals(
+        [Picture(Path(label, name), b"", b"", b"", False, label) for name in names]
+    )
 
 
 @pytest.mark.parametrize(

@@ -3,8 +3,8 @@ from PIL import Image
 
 from offramp_calibrate.duplicates import find_groups, likely_classes
 from offramp_calibrate.evidence import UNKNOWN
-from offramp_calibrate.samples import outline_of
 from offramp_calibrate.scaling import Scaling
+from offramp_calibrate.sketches import outline_of
 
 RANDOM = np.random.default_rng(0)
 
@@ -43,7 +43,9 @@ def test_frames_of_long_videos_are_found_from_their_pixels():
         scene = Image.fromarray(RANDOM.integers(0, 256, (8, 16, 3), np.uint8)).resize((200, 96))
         for shift in range(60):
             frame = np.asarray(scene)[:, shift : shift + 96] + RANDOM.normal(0, 4, (96, 96, 3))
-            outlines.append(list(outline_of(frame.clip(0, 255).astype(np.uint8))))
+            outlines.append(
+                list(outline_of(Image.fromarray(frame.clip(0, 255).astype(np.uint8)).convert("L")))
+            )
     groups = find_groups(np.zeros(180, int), np.array(outlines, np.uint8), [frozenset()] * 180)
     assert groups.tolist() == (np.arange(180) // 60).tolist()
 

@@ -24,7 +24,7 @@ def contents(folder):
 
 
 def counted(folder):
-    return len(Record.load(folder, read_folder(folder)[0]).evidence.labels)
+    return len(Record.load(folder, read_folder(folder).stages[0]).evidence.labels)
 
 
 def test_the_same_alpha_gives_the_same_thresholds(model_copy, model):
@@ -53,7 +53,9 @@ def test_too_few_new_images_are_kept_until_there_are_enough(model_copy, tmp_path
         data = tiny.write_pictures(tmp_path / str(seed), each=each, seed=seed)
         status, output, messages = cli("calibrate", model_copy, "--data", data)
         assert (status, "Bound on the loss" in output) == (0, True)
-        return messages, Record.load(model_copy, read_folder(model_copy)[0]).evidence.newest.sum()
+        return messages, Record.load(
+            model_copy, read_folder(model_copy).stages[0]
+        ).evidence.newest.sum()
 
     messages, first = add(5, each=15)
     assert re.search(r"cannot be shown for images like the new ones.* about \d+ more", messages)
@@ -120,7 +122,7 @@ def test_an_impossible_alpha_changes_nothing(model_copy, cli, alpha):
 
 
 def test_an_alpha_that_the_last_exit_alone_exceeds_is_refused(model_copy):
-    stage = read_folder(model_copy)[0]
+    stage = read_folder(model_copy).stages[0]
     record = Record.load(model_copy, stage)
     flawless = replace(record.evidence, reference=record.evidence.labels)
     replace(record, evidence=flawless).save(model_copy, stage.export_id)
@@ -163,7 +165,7 @@ for moment in range(1, 1000):
         calibrate(folder, alpha=0.2)
         os._exit(0)
     status = os.waitpid(child, 0)[1]
-    print(read_folder(folder)[0].alpha)
+    print(read_folder(folder).stages[0].alpha)
     if status != 9:
         sys.exit(status)
 """
@@ -180,7 +182,7 @@ def test_killed_at_each_file_operation_in_turn(model_copy):
 
 def test_a_swap_in_two_steps_works_and_is_mended_if_cut_off(model_copy, monkeypatch):
     monkeypatch.setattr(publishing, "_RENAME_EXCHANGE", 2**20)  # refused, as by some file systems
-    assert calibrate(model_copy, alpha=0.2) == read_folder(model_copy)
+    assert calibrate(model_copy, alpha=0.2) == read_folder(model_copy).stages
     model_copy.rename(model_copy.with_name(".model.offramp-old"))
     assert calibrate(model_copy)[0].alpha == 0.2
     assert list(model_copy.parent.iterdir()) == [model_copy]

@@ -220,3 +220,12 @@ def test_only_the_report_needs_the_export_extra(model_folder, held_out, tmp_path
     refused = subprocess.run([*command, "--report", tmp_path / "r.html"], capture_output=True)
     assert refused.returncode == 1
     assert b"pip install '.[export]'" in refused.stderr
+
+
+def test_it_replaces_only_its_own_page(cli, model_folder, held_out, tmp_path):
+    command = "evaluate", model_folder, "--data", held_out, "--report", tmp_path / "index.html"
+    assert cli(*command)[0] == cli(*command)[0] == 0
+    (tmp_path / "index.html").write_text("<title>Mine</title>")
+    status, _, messages = cli(*command)
+    assert status == 2 and "left alone" in messages
+    assert (tmp_path / "index.html").read_text() == "<title>Mine</title>"

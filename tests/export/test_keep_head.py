@@ -89,3 +89,13 @@ def test_past_the_screening_sample_every_image_tests_the_plan(train, tmp_path, m
     assert choice.rows.tolist() == list(range(300))
     assert choice.exits[-1] == choice.reference == job.task.given[0]
     np.testing.assert_array_equal(choice.evidence.reference, job.split.labels)
+
+
+def test_named_exits_take_the_precision_that_is_asked_for(train, tmp_path, caplog):
+    net, output = classifier(train, "Softmax")
+    file = net.save(output, tmp_path / "mine.onnx")
+    options = {"keep_head": True, "unlabelled": train, "preprocess": "inception", "alpha": 0.08}
+    stages = export(file, None, tmp_path / "out", exits="down,block2", precision="int8", **options)
+    assert [stage.precision for stage in stages] == ["int8", "int8", "fp32"]
+    export(file, None, tmp_path / "out", exits="last", precision="int8", **options)
+    assert "No stage is in INT8" in caplog.text

@@ -165,7 +165,7 @@ def test_float_plans(backbone_file, few, images, tmp_path, monkeypatch, precisio
     path = pack(folder, tmp_path / "packed.onnx")
     taken = assert_answers_as_chain(path, folder, sample, 1e-4 if precision == "fp32" else 0.02)
     assert taken == set(range(1, len(blends) + 1))
-    assert [stage.blends for stage in read_folder(folder)] == blends
+    assert [stage.blends for stage in read_folder(folder).stages] == blends
 
 
 def test_weights_that_sizes_share_are_stored_once(packed, model):

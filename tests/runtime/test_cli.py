@@ -173,3 +173,11 @@ def test_being_stopped_is_quiet(model_folder, held_out, how):
         process.stdout.close()
         assert process.stderr.read().strip() == b""
         assert process.wait(timeout=60) == (130 if how == "Ctrl-C" else 1)
+
+
+@pytest.mark.parametrize(("flags", "name"), [(["--csv"], "猫.bmp"), ([], "\\u732b.bmp")])
+def test_a_console_may_lack_the_letters_of_a_name(model, held_out_paths, tmp_path, flags, name):
+    (tmp_path / "猫.bmp").write_bytes(held_out_paths[0].read_bytes())
+    command = [sys.executable, "-m", "offramp", "predict", model.folder, tmp_path, *flags]
+    output = subprocess.check_output(command, env=os.environ | {"PYTHONIOENCODING": "cp1252"})
+    assert name in output.decode()

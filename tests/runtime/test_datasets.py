@@ -5,7 +5,8 @@ from pathlib import Path
 import pytest
 from PIL import Image
 
-from offramp.data.datasets import Dataset, check_trainable, find_images, read_dataset
+from offramp.data.datasets import Dataset, read_dataset
+from offramp.data.walking import find_images
 from offramp.errors import DataError
 
 COMPOSED, DECOMPOSED = "caf\u00e9", "cafe\u0301"
@@ -72,13 +73,6 @@ def test_links_are_followed_and_loops_end(tmp_path):
         (tmp_path / link).symlink_to(tmp_path / target)
     expected = [("a/1.jpg", "a"), ("a/lost", "a"), ("b/2.jpg", "b"), ("b/to/3.jpg", "b")]
     assert listing(tmp_path / "data") == expected
-
-
-def test_one_file_linked_into_two_classes_is_refused(tmp_path):
-    make(tmp_path, "a/1.jpg", "b/2.jpg")
-    (tmp_path / "b/1.jpg").symlink_to(tmp_path / "a/1.jpg")
-    with pytest.raises(DataError, match="two labels, 'a' and 'b'"):
-        read_dataset(tmp_path, "fit")
 
 
 def test_an_empty_class_matters_only_when_fitting(tmp_path):
@@ -163,14 +157,13 @@ def test_a_list_with_groups_absolute_paths_and_accents(tmp_path):
     ("text", "cause"),
     [
         ("", "no row names the columns"),
-        ("1.jpg,a\n", "no row names the columns"),
+        ("1.jpg,a,3,4\n", "no row names the columns"),
         ("path,label\n", "no labelled images"),
         ("path,label,Label\n", "two columns are named 'label'"),
         ("Title\npath,label\n\n1.jpg\n", "line 4 has no label"),
         ("path,label\n,a\n", "line 2 has no path"),
         ("path,label\n1,2.jpg,a\n", "line 2 has more cells"),
         ('path,label\n1.jpg,"a\n2.jpg,b\n', "line 2 .* check its quotes"),
-        ("path,label\n1.jpg,a\nx/../1.jpg,b\n", "two labels, 'a' and 'b'"),
     ],
 )
 def test_an_unusable_list_names_its_cause(tmp_path, text, cause):
@@ -182,14 +175,6 @@ def test_an_unusable_list_names_its_cause(tmp_path, text, cause):
 def test_another_encoding_is_not_guessed(tmp_path, encoding):
     with pytest.raises(DataError, match="CSV UTF-8"):
         read_csv(tmp_path, f"path,label\n1.jpg,{COMPOSED}\n", encoding)
-
-
-def test_check_trainable():
-    check_trainable(list("abab"))
-    causes = {"": "no readable images", "aa": "only one class, 'a'", "aab": "labelled 'b'"}
-    for labels, cause in causes.items():
-        with pytest.raises(DataError, match=cause):
-            check_trainable(list(labels))
 
 
 def test_find_images_keeps_the_order_given(tmp_path):

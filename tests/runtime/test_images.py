@@ -10,7 +10,7 @@ import numpy as np
 import pillow_heif
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
-from PIL import ExifTags, Image, ImageCms
+from PIL import ExifTags, Image, ImageCms, PngImagePlugin
 
 from offramp.errors import ImageError
 from offramp.images import reading as images
@@ -193,10 +193,10 @@ def test_threads_agree():
 
 
 @pytest.mark.parametrize(
-    "source", [NOISE / 255, NOISE[..., 0], NOISE.transpose(2, 0, 1), NOISE[None], NOISE[:0], None]
+    "source", [NOISE / 255, NOISE[..., :2], NOISE.astype(int), NOISE[None], NOISE[:0], None]
 )
 def test_a_wrong_array_or_type_is_told_what_is_expected(source):
-    with pytest.raises(ImageError, match="uint8 RGB array of height × width × 3, got"):
+    with pytest.raises(ImageError, match=r"expected .* array.*, got"):
         read_image(source, (8, 8))
 
 
@@ -255,3 +255,34 @@ Image.open(sys.argv[1])
     result = subprocess.run([sys.executable, "-c", script, path], capture_output=True, text=True)
     assert result.stderr.startswith("90.0\n")
     assert "DecompressionBombWarning" in result.stderr
+
+
+class Tensor:
+    """As PyTorch's, it is no array but gives one."""
+
+    def __array__(self, dtype=None, copy=None):
+        return NOISE.transpose(2, 0, 1)
+
+
+def test_whatever_numpy_can_view_is_read():
+    opaque = np.dstack([NOISE, np.full(NOISE.shape[:2], 255, np.uint8)])
+    for source in (Tensor(), memoryview(NOISE), opaque, NOISE.astype(np.uint16) * 257):
+        assert_array_equal(read_image(source, None), NOISE)
+    assert_array_equal(read_image(opaque[..., [2, 1, 0, 3]], None, bgr=True), NOISE)
+    for grey in (NOISE[..., 0], NOISE[..., :1], NOISE[..., 0].astype(">u2") * 4):
+        assert_allclose(read_image(grey, None, white=1020), NOISE[..., [0, 0, 0]], atol=0)
+
+
+def test_a_png_may_have_megabytes_of_xmp():
+    info = PngImagePlugin.PngInfo()
+    info.add_itxt("XML:com.adobe.xmp", "<rdf:li>history</rdf:li>" * 200_000, zip=True)
+    assert_is_picture(read_image(encode(PICTURE, pnginfo=info), None))
+
+
+def test_without_its_extra_heif_gets_the_install_line(monkeypatch):
+    heic = encode(PICTURE, "HEIF")
+    monkeypatch.setitem(sys.modules, "pillow_heif", None)
+    with pytest.raises(ImageError, match=r"pip install '.\[heif\]'"):
+        read_image(heic, None)
+    with pytest.raises(ImageError, match="damaged"):
+        read_image(b"no picture at all", None)

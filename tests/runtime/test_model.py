@@ -180,10 +180,6 @@ def lower_the_threshold(path):
     onnx.save(stage, path)
 
 
-def link_from_outside(path):
-    path.symlink_to(path.rename(path.parent.parent / "elsewhere"))
-
-
 @pytest.mark.parametrize(
     ("name", "damage", "says"),
     [
@@ -197,9 +193,8 @@ def link_from_outside(path):
         ("stage_1.onnx", lower_the_threshold, "altered"),
         ("stage_2.onnx", lambda path: restamp(path, export_id="other"), "different exports"),
         ("stage_2.onnx", lambda path: restamp(path, stage=3), "holds stage 3"),
-        ("stage_1.onnx", lambda path: restamp(path, format_version=2), "Upgrade"),
+        ("stage_1.onnx", lambda path: restamp(path, format_version=99), "Upgrade"),
         ("stage_3.onnx", lambda path: restamp(path, known_scores=(3, 0, -3)), "wrong answer"),
-        ("weights.bin", link_from_outside, "leads out"),
     ],
 )
 def test_a_damaged_model_is_refused_by_name(model_copy, name, damage, says):
@@ -314,3 +309,43 @@ def test_a_long_stream_keeps_its_order_and_its_model(model_copy, held_out_paths,
         assert calibrate(model_copy, alpha=0.5)[0].share > model.stages[0].share
     assert [(p.label, p.exit) for p in model.predict_many(sources)] == expected
     assert (model._on_one_thread is model) == is_replaced
+
+
+def test_a_loaded_model_does_not_depend_on_its_folder(model_copy, held_out_paths):
+    """In another process, since a mapped file that shrinks ends it with SIGBUS."""
+    program = """
+import pathlib, sys, offramp
+model, paths = offramp.load(sys.argv[1], "cpu"), sys.argv[2:] * 2
+before = [each.label for each in map(model.predict, paths)]
+for content in (b"\\xff" * 10**6, b""):
+    for file in model.folder.iterdir():
+        file.write_bytes(content)
+    assert [each.label for each in model.predict_many(paths)] == before
+"""
+    subprocess.run([sys.executable, "-c", program, model_copy, *held_out_paths], check=True)
+
+
+def test_a_folder_of_links_opens_packs_and_calibrates(cli, model, model_copy, held_out_paths):
+    linked = model_copy.with_name("snapshot")
+    linked.mkdir()
+    for number, file in enumerate(list(model_copy.iterdir())):
+        (linked / file.name).symlink_to(file.rename(model_copy / f"blob{number}"))
+    assert offramp.load(linked, "cpu").predict(held_out_paths[0]) == model.predict(
+        held_out_paths[0]
+    )
+    assert cli("pack", linked, "--out", linked.with_suffix(".onnx"))[0] == 0
+    assert cli("calibrate", linked, "--alpha", 0.1)[0] == 0
+
+
+def test_opencv_frames_have_a_keyword(model, held_out_paths):
+    frame = np.asarray(Image.open(held_out_paths[0]))
+    assert model.predict(frame[..., ::-1]) != model.predict(frame)
+    assert model.predict(frame[..., ::-1], bgr=True) == model.predict(frame)
+    assert list(model.predict_many([frame[..., ::-1]], bgr=True)) == [model.predict(frame)]
+
+
+@pytest.mark.parametrize("shape", [(9, 9), (9, 9, 3), (3, 9, 9), None])
+def test_one_frame_is_no_stream(model, shape):
+    with pytest.raises(UsageError, match="use predict"):
+        model.predict_many(np.zeros(shape, np.uint8) if shape else Image.new("RGB", (9, 9)))
+    assert len(list(model.predict_many(np.zeros((2, 9, 9, 3), np.uint8)))) == 2

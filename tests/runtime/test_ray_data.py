@@ -6,6 +6,7 @@ import sys
 from pathlib import Path
 
 import numpy as np
+import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
@@ -20,6 +21,21 @@ import ray
 
 ray.init("local", num_cpus=2, num_gpus=0, include_dashboard=False, object_store_memory=80 * 2**20)
 """
+KEEP_COLUMNS = """
+import pyarrow.parquet as pq
+
+ray.data.from_arrow(pq.read_table("typed.parquet")).map_batches(
+    Predictor,
+    fn_constructor_kwargs={"model": os.path.abspath("model")},
+    compute=ray.data.ActorPoolStrategy(size=1),
+    batch_format="pyarrow",
+).write_parquet("typed")
+"""
+TYPED = {
+    "id": pa.array([2**53 + 1, None]),
+    "taken": pa.array([0, None], pa.timestamp("us", "Asia/Tokyo")),
+    "sizes": pa.array([[1, None], None]),
+}
 KILL_A_WORKER = """
 import signal
 
@@ -55,6 +71,7 @@ def job(tmp_path_factory, model_folder, held_out_paths):
         shutil.copy(path, folder / f"images/{number}.bmp")
     (folder / "images/cut.bmp").write_bytes(held_out_paths[0].read_bytes()[:200])
     (folder / "images/notes.txt").write_text("no picture")
+    pq.write_table(pa.table({"bytes": [b"", b""], **TYPED}), folder / "typed.parquet")
     # Without this file in its home, Ray asks cloud metadata addresses even with reporting off.
     (folder / "ray_bootstrap_config.yaml").write_text("{}")
     private = {
@@ -64,7 +81,7 @@ def job(tmp_path_factory, model_folder, held_out_paths):
         "RAY_ENABLE_UV_RUN_RUNTIME_ENV": "0",  # or, under `uv run`, workers install the project
     }
     (example,) = re.findall(r"```python\n(.*?)```", DOCS.read_text(), re.DOTALL)
-    command = [sys.executable, "-c", START + example + KILL_A_WORKER]
+    command = [sys.executable, "-c", START + example + KEEP_COLUMNS + KILL_A_WORKER]
     subprocess.run(command, cwd=folder, env=os.environ | private, check=True, timeout=300)
     return folder
 
@@ -131,3 +148,25 @@ def test_a_batch_of_errors_has_the_schema_of_a_good_one(predictor, held_out_path
 def test_wrong_columns_are_named(predictor, columns, message):
     with pytest.raises(UsageError, match=message):
         predictor({name: np.array([b""], object) for name in columns})
+
+
+def test_kept_columns_come_through_ray_as_they_were(job):
+    table = pq.read_table(job / "typed").sort_by("id")
+    assert table.select(list(TYPED)) == pq.read_table(job / "typed.parquet", columns=list(TYPED))
+
+
+@pytest.mark.parametrize("name", ["id", "taken"])
+def test_a_column_that_numpy_batches_have_altered_is_refused(predictor, name):
+    altered = TYPED[name].to_numpy(zero_copy_only=False)
+    with pytest.raises(UsageError, match='batch_format="pyarrow"'):
+        predictor({"bytes": np.array([b"", b""], object), name: altered})
+
+
+@pytest.mark.parametrize("sizes", [[(40, 56), (40, 56)], [(40, 56), (30, 20)]])
+def test_arrow_batches_may_hold_rays_tensors(predictor, model, held_out_paths, sizes):
+    from ray.data.extensions import ArrowTensorArray
+
+    images = [read_image(path, size) for path, size in zip(held_out_paths, sizes, strict=False)]
+    rows = predictor(pa.table({"bytes": ArrowTensorArray.from_numpy(images)})).to_pylist()
+    for row, image in zip(rows, images, strict=True):
+        check_row(row, model.predict(image))

@@ -7,17 +7,17 @@ import io
 import json
 import math
 import socket
+import struct
 import threading
 import time
 import zlib
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack, closing
+from contextlib import ExitStack, closing, suppress
 
 import numpy as np
 import pytest
 import tritonclient.http as triton
-import uvicorn
 from PIL import Image
 from prometheus_client.parser import text_string_to_metric_families
 
@@ -25,6 +25,7 @@ import offramp
 from offramp.images.reading import read_image
 from offramp.server import batching
 from offramp.server.app import create_app
+from offramp.server.connections import create_server
 from offramp.server.limits import Limits
 
 INFER = "/v2/models/tiny/infer"
@@ -61,8 +62,7 @@ def wait_until(condition):
 
 
 def start(stack, model, **limits):
-    app = create_app(model, "tiny", Limits(**limits))
-    server = uvicorn.Server(uvicorn.Config(app, log_config=None, ws="none"))
+    server = create_server(create_app(model, "tiny", Limits(**limits)), Limits(**limits))
     listener = stack.enter_context(socket.create_server(("127.0.0.1", 0)))
     thread = threading.Thread(target=server.run, args=[[listener]], daemon=True)
     client = Client(listener.getsockname()[1])
@@ -187,7 +187,7 @@ def test_triton_client_reads_health_and_metadata(triton_client, client):
     assert triton_client.is_model_ready("tiny") and triton_client.is_model_ready("tiny", "1")
     assert not triton_client.is_model_ready("other")
     assert not triton_client.is_model_ready("tiny", "2")
-    assert triton_client.get_server_metadata()["extensions"] == ["binary_tensor_data"]
+    assert triton_client.get_server_metadata()["extensions"][0] == "binary_tensor_data"
     assert client.send("/v2/") == client.send("/v2")
     metadata = triton_client.get_model_metadata("tiny")
     assert metadata["inputs"] == [{"name": "image", "datatype": "BYTES", "shape": [-1]}]
@@ -423,7 +423,7 @@ def test_a_full_server_says_503_and_recovers(serve, gates, pool, files, limit, r
 
 
 def test_unfinished_uploads_give_their_room_back(serve, model, files):
-    client = serve(model, body_bytes=len(files[0]), upload_seconds=0.5)
+    client = serve(model, body_bytes=len(files[0]), transfer_seconds=0.5)
     headers = {"Content-Length": len(files[0])}
     assert client.send("/predict", files[0][:-1], headers)[0] == 408
     for count in range(1, 10):
@@ -444,9 +444,72 @@ def test_large_images_take_turns_to_be_decoded(model_folder, monkeypatch):
         decoding.pop()
         return read_image(*arguments)
 
-    monkeypatch.setattr(batching, "read_image", watched)
+    monkeypatch.setattr("offramp.format.metadata.read_image", watched)
     model = offramp.load(model_folder, device="cpu", threads=4)
     with batching.Batcher(model, 25_000, lambda size: None) as batcher:
         answers = [batcher.submit(png(np.zeros((100, 100), np.uint8))) for _ in range(6)]
     assert [answer.exception(0) for answer in answers] == [None] * 6  # closing drained them
     assert max(peaks) == 2
+
+
+def test_forms_that_other_clients_send(client, triton_client, model, files):
+    expected = [model.predict(files[0]).label]
+    wrapped = request([1], "BYTES", [base64.encodebytes(files[0]).decode()], parameters=None)
+    wrapped = wrapped.replace('"data"', '"parameters": null, "data"')
+    zero = {"Inference-Header-Content-Length": "0"}
+    for headers in ({}, zero):
+        assert client.send(INFER, wrapped, headers)[1]["outputs"][0]["data"] == expected
+    status, raw = client.send(INFER, files[0], zero)
+    assert status == 200 and expected[0].encode() in raw
+
+    config = triton_client.get_model_config("tiny")
+    assert (
+        config["platform"] == triton_client.get_model_metadata("tiny")["platform"] == "onnx_onnxv1"
+    )
+    assert config["input"] == [{"name": "image", "data_type": "TYPE_STRING", "dims": [-1]}]
+
+
+def test_a_long_array_is_read_across_its_pieces(client, model):
+    pixels = np.random.default_rng(0).integers(0, 256, (1, 200, 200, 3), np.uint8)
+    outputs = client.send(INFER, request(pixels.shape, data=pixels.tolist()))[1]["outputs"]
+    assert outputs[1]["data"] == pytest.approx([model.predict(pixels[0]).probability], abs=1e-5)
+
+
+def test_400_megapixels_get_413(client):
+    small = png(np.zeros((1, 1), np.uint8))
+    header = b"IHDR" + struct.pack(">II", 20_000, 20_000) + small[24:29]
+    huge = small[:12] + header + struct.pack(">I", zlib.crc32(header)) + small[33:]
+    assert client.send("/predict", huge)[0] == 413
+    assert (
+        client.send(INFER, request([2], "BYTES", [base64.b64encode(huge).decode()] * 2))[0] == 413
+    )
+
+
+@pytest.mark.parametrize(
+    "sent", [b"", b"POST /predict HTTP/1.1\r\nHo", b"GET /v2 HTTP/1.1\r\n\r\nG"]
+)
+def test_an_idle_connection_is_dropped(serve, model, sent):
+    port = serve(model, silence_seconds=0.3).port
+    with socket.create_connection(("127.0.0.1", port), PATIENCE) as idle, suppress(ConnectionError):
+        idle.sendall(sent)
+        while idle.recv(4096):  # a server that never hangs up makes this time out
+            pass
+
+
+def test_endless_headers_are_cut_off(client):
+    with (
+        socket.create_connection(("127.0.0.1", client.port), 5) as flood,
+        pytest.raises(ConnectionError),
+    ):
+        flood.sendall(b"GET /v2 HTTP/1.1\r\nX: " + b"x" * 2**25)
+
+
+def test_stalled_uploads_give_way(serve, model, files):
+    client, body = serve(model, body_bytes=2**17, silence_seconds=PATIENCE), bytes(2**17 - 1)
+    with ExitStack() as stack:
+        stalled = [stack.enter_context(client.connect()) for _ in range(8)]
+        for connection in stalled:
+            connection.request("POST", "/predict", body, {"Content-Length": 2**17})
+        time.sleep(0.3)
+        assert client.send("/predict", files[0]) == answer_of(model, files[0])
+        assert client.metric("offramp_requests_total", status="408") == 1

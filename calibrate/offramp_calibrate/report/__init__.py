@@ -15,9 +15,14 @@ log = logging.getLogger(__name__)
 
 
 def check_report_path(path: Path) -> None:
-    """Refuse now what would otherwise fail after a long pass, or overwrite a data list."""
+    """Refuse now what would otherwise fail after a long pass, or overwrite someone's page."""
     if path.suffix.lower() not in (".html", ".htm"):
         raise UsageError(f"The report is a web page, so its name must end in .html: {path}")
+    if path.is_file() and not _may_be_replaced(path):
+        raise UsageError(
+            f"{path} exists and is not an Offramp report, so it is left alone. "
+            "Choose another --report."
+        )
     try:
         tempfile.TemporaryFile(dir=path.resolve().parent).close()
     except OSError as error:
@@ -27,12 +32,19 @@ def check_report_path(path: Path) -> None:
 def write_report(evaluation: Evaluation, path: Path) -> None:
     """Replace `path` in one step, so that a failure leaves an older report whole."""
     page, target = render(evaluation), path.resolve()
+    check_report_path(path)  # again, as some time has passed
     try:
         with writing(target) as draft:
             draft.write_text(page, encoding="utf-8")
     except OSError as error:
         raise OfframpError(_cannot_write(path, error)) from error
     log.info("Wrote %s", path)
+
+
+def _may_be_replaced(path: Path) -> bool:
+    with path.open("rb") as file:
+        start = file.read(4096)
+    return not start or b": Offramp evaluation</title>" in start
 
 
 def _cannot_write(path: Path, error: OSError) -> str:

@@ -8,7 +8,6 @@ from typing import NamedTuple, TypedDict
 import onnx
 import onnx_ir as ir
 
-from offramp.files import writing
 from offramp_export.graph.image_input import Size
 
 _PREFIX = "offramp."
@@ -40,5 +39,4 @@ class Imported(NamedTuple):
         for name in self._fields[1:]:
             if (known := getattr(self, name)) is not None:
                 self.model.metadata_props[_PREFIX + name] = json.dumps(known)
-        with writing(path) as scratch:
-            ir.save(self.model, scratch, "protobuf")
+        ir.save(self.model, path, "protobuf")

@@ -8,7 +8,7 @@ from msgspec.structs import replace
 
 from offramp.errors import UsageError
 from offramp.format.metadata import Recipe
-from offramp.images.reading import Fit
+from offramp.images.pixels import Fit
 from offramp_export.backbones.backbone import Backbone
 
 PRESETS: dict[str, dict[str, Any]] = {

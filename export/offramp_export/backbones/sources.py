@@ -4,7 +4,8 @@ import logging
 import re
 import warnings
 from collections import Counter
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 from importlib.metadata import version
 from pathlib import Path
 from types import ModuleType
@@ -18,6 +19,7 @@ from offramp_export.backbones.backbone import Backbone, is_named
 from offramp_export.backbones.imported import Imported
 from offramp_export.backbones.onnx_source import read_onnx
 from offramp_export.backbones.tuning import Tuner
+from offramp_export.cache import Cache
 from offramp_export.graph.image_input import Size
 
 log = logging.getLogger(__name__)
@@ -32,9 +34,6 @@ DEFAULT_BACKBONES = (
 """Chosen as docs/benchmarks.md describes. Their weights are under the Apache 2.0 licence."""
 
 _CONVERSION = 1  # raise it when a source converts the same spec differently
-
-Store = Callable[..., Path]
-"""Gives a lasting folder for a key."""
 
 
 class Source(NamedTuple):
@@ -53,19 +52,13 @@ def load_backbone(spec: str | Path, input_size: Size | None = None) -> Backbone:
 
 
 def load_backbones(
-    specs: Sequence[str], sizes: Sequence[Size | None], store: Store
+    specs: Sequence[str], sizes: Sequence[Size | None], cache: Cache
 ) -> list[Backbone]:
     """A preset is converted only once, and after that needs no TensorFlow."""
     for spec in specs:
         _source_of(spec)  # a missing file is reported before any slow conversion
     wanted = list(zip(specs, sizes, strict=True))
-    paths = {
-        (spec, size): store(spec, size, version("offramp"), _CONVERSION) / "backbone.onnx"
-        for spec, size in wanted
-        if "://" in spec
-    }
-    if missing := {each: path for each, path in paths.items() if not path.exists()}:
-        _convert_apart(missing)
+    paths = _converted([each for each in wanted if "://" in each[0]], cache)
     backbones = [
         Backbone.of(read_onnx(paths[each]), *each) if each in paths else load_backbone(*each)
         for each in wanted
@@ -87,13 +80,21 @@ def tuner_for(spec: str) -> Tuner:
     )
 
 
-def _convert_apart(paths: Mapping[tuple[str, Size | None], Path]) -> None:
+def _converted(
+    wanted: Sequence[tuple[str, Size | None]], cache: Cache
+) -> dict[tuple[str, Size | None], Path]:
     """In another process, since TensorFlow would hold on to gigabytes until the export ends."""
+
+    def convert(spec: str, size: Size | None, path: Path) -> None:
+        log.info("Converting %s.", spec)
+        converter.submit(_convert, spec, size, path).result()
+
+    entries = {each: cache.entry(*each, version("offramp"), _CONVERSION) for each in wanted}
+    if not entries:
+        return {}
     with warnings.catch_warnings(), ProcessPoolExecutor(1) as converter:
         warnings.filterwarnings("ignore", "A worker")  # loky restarts it as it grows, as it should
-        for (spec, size), path in paths.items():
-            log.info("Converting %s.", spec)
-            converter.submit(_convert, spec, size, path).result()
+        return {x: entries[x].file("backbone.onnx", partial(convert, *x)) for x in entries}
 
 
 def _convert(spec: str, size: Size | None, path: Path) -> None:

@@ -12,11 +12,11 @@ from offramp.progress import track
 from offramp_calibrate.evidence import Floats
 from offramp_calibrate.samples import Picture
 from offramp_export.backbones.sources import short_name
-from offramp_export.lanes.cache import FeatureTable
 from offramp_export.lanes.exits import Exit, Lane, by_lane
 from offramp_export.lanes.networks import Networks
 from offramp_export.lanes.passes import Views, fastest_equal_device, run_pass, upright
 from offramp_export.lanes.slicing import Slice
+from offramp_export.lanes.tables import FeatureTable
 
 _SHARD_IMAGES = 256
 _BATCH_PIXELS = 80_000

@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -10,11 +11,10 @@ import onnxruntime
 from numpy.typing import NDArray
 
 from offramp.devices.choosing import Device
-from offramp.files import writing
 from offramp.format.metadata import Recipe
 from offramp_calibrate.samples import Picture
 from offramp_export.backbones.backbone import Backbone
-from offramp_export.lanes.cache import Cache, digest_of
+from offramp_export.cache import Cache, digest_of
 from offramp_export.lanes.exits import Exit, Lane
 from offramp_export.lanes.passes import run_pass
 from offramp_export.lanes.pixels import PixelStore
@@ -52,7 +52,9 @@ class Networks:
             elif precision == "fp16":
                 model = to_fp16(backbone)
             recipe = self.recipes[backbone]
-            digest = digest_of(_VERSION, backbone.digest, recipe, precision, variant)
+            # The host's part of the recipe shows in each image's hash.
+            in_graph = recipe.size, recipe.mean, recipe.std, recipe.colours
+            digest = digest_of(_VERSION, backbone.digest, in_graph, precision, variant)
             self._converted[key] = Network(backbone, recipe, precision, model, digest)
         return self._converted[key]
 
@@ -71,23 +73,22 @@ class Networks:
         """
         kept = [x.cut for x in self._named if x.backbone is backbone and not x.cut.ends_block]
         inner, lane = [cut.position for cut in kept], Lane.native(backbone)
-        folder = self.cache.entry(self.of(lane).digest, "ranges", inner)
+        entry = self.cache.entry(self.of(lane).digest, "ranges", inner)
         by_hash = {picture.hash: picture for picture in self._pictures}
         fresh = [picture.hash for picture in range_sample(self._pictures)]
-        earlier = (path.read_bytes().split() for path in sorted(folder.glob("*.txt")))
+        earlier = (path.read_bytes().split() for path in entry.files("*.txt"))
         usable = (
             used for used in earlier if len(used) == len(fresh) and by_hash.keys() >= set(used)
         )
         hashes = next(usable, fresh)
         variant = digest_of(hashes, inner, onnxruntime.__version__)
-        with writing(folder / f"{variant}.txt") as scratch:
-            scratch.write_bytes(b"\n".join(hashes))
-        # The same numbers under other tensor names need a graph of their own.
-        names = [value.name for node in backbone.model.graph for value in node.outputs]
-        path = folder / f"{digest_of(variant, sorted(map(str, names)))}.onnx"
-        if not path.exists():
+        entry.file(f"{variant}.txt", lambda path: path.write_bytes(b"\n".join(hashes)))
+
+        def quantise(path: Path) -> None:
             log.info("Quantising %s.", backbone.name)
             inputs = [x[np.newaxis] for x in self.inputs(lane, [by_hash[x] for x in hashes])]
-            with writing(path) as scratch:
-                ir.save(to_int8(backbone, inputs, kept), scratch, "protobuf")
-        return ir.load(path), variant
+            ir.save(to_int8(backbone, inputs, kept), path, "protobuf")
+
+        # The same numbers under other tensor names need a graph of their own.
+        names = sorted(str(value.name) for node in backbone.model.graph for value in node.outputs)
+        return ir.load(entry.file(f"{digest_of(variant, names)}.onnx", quantise)), variant

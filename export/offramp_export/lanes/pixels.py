@@ -3,8 +3,8 @@
 import os
 import tempfile
 import threading
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import IO
 
@@ -15,6 +15,7 @@ from offramp.data.datasets import Dataset
 from offramp.devices.choosing import Device
 from offramp.format.metadata import Recipe
 from offramp_calibrate.samples import Picture, read_pictures
+from offramp_export.cache import Cache
 
 Pixels = NDArray[np.uint8]
 
@@ -22,15 +23,13 @@ Pixels = NDArray[np.uint8]
 class PixelStore:
     """Many threads may read from it."""
 
-    def __init__(self, file: IO[bytes], recipe: Recipe, device: Device) -> None:
+    def __init__(self, file: IO[bytes], cache: Cache, recipe: Recipe, device: Device) -> None:
         self.size = recipe.size
-        self._file, self._recipe, self._device = file, recipe, device
+        self._file, self._cache, self._recipe, self._device = file, cache, recipe, device
         self._offsets: dict[bytes, int] = {}
         self._lock = threading.Lock()
 
-    def read(
-        self, labelled: Dataset | None, unlabelled: str | os.PathLike[str] | None = None
-    ) -> list[Picture]:
+    def read(self, labelled: Dataset | None, unlabelled: Sequence[Path] = ()) -> list[Picture]:
         """As `read_pictures`."""
         return read_pictures(labelled, unlabelled, self._recipe, self._device, self._keep)
 
@@ -41,14 +40,20 @@ class PixelStore:
         return np.frombuffer(content, np.uint8).reshape(*self.size, 3)
 
     def _keep(self, digest: bytes, pixels: Pixels) -> None:
-        with self._lock:
+        with self._lock, self._cache.naming_the_disk():
             if digest not in self._offsets:
                 self._offsets[digest] = self._file.seek(0, os.SEEK_END)
                 self._file.write(pixels.data)
+                self._file.flush()
 
 
 @contextmanager
-def open_pixel_store(folder: Path, recipe: Recipe, device: Device) -> Iterator[PixelStore]:
-    """`folder` should be on a disk: the system's temporary folder is often in memory."""
-    with tempfile.TemporaryFile(dir=folder) as file:
-        yield PixelStore(file, recipe, device)
+def open_pixel_store(cache: Cache, recipe: Recipe, device: Device) -> Iterator[PixelStore]:
+    """It lies in the cache, since the system's temporary folder is often in memory."""
+    with cache.naming_the_disk():
+        file = tempfile.TemporaryFile(dir=cache.root)  # noqa: SIM115
+    try:
+        yield PixelStore(file, cache, recipe, device)
+    finally:
+        with suppress(OSError):  # closing repeats a write that the disk has refused
+            file.close()

@@ -1,7 +1,6 @@
 """What each candidate exit costs, from a profile timed here or on another machine."""
 
 import math
-import tempfile
 import uuid
 from collections.abc import Iterable, Sequence
 from pathlib import Path
@@ -16,8 +15,8 @@ from offramp_calibrate.classifiers import HEADS
 from offramp_calibrate.evidence import UNKNOWN
 from offramp_calibrate.scaling import Scaling
 from offramp_export.backbones.backbone import Backbone
+from offramp_export.cache import digest_of
 from offramp_export.graph.walking import serialised
-from offramp_export.lanes.cache import digest_of
 from offramp_export.lanes.exits import Exit, by_lane
 from offramp_export.lanes.linear import affine, margin, scaled
 from offramp_export.lanes.networks import Networks
@@ -41,7 +40,7 @@ def time_exits(
     blank = blank_profile(networks, exits, head_rows)
     lanes = dict(zip(blank.lanes, by_lane(exits).values(), strict=True))
 
-    with tempfile.TemporaryDirectory(dir=networks.cache.root) as scratch:
+    with networks.cache.scratch() as scratch:
 
         def graphs_of(lane: TimedLane) -> list[Path]:
             return saved(lane_graphs(networks, lanes[lane], blank.head_rows), scratch)

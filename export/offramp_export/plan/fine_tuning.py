@@ -3,6 +3,7 @@
 import logging
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -35,16 +36,18 @@ def fine_tune(job: Job, backbone: Backbone, rows: Mask, schedule: Schedule) -> B
     networks, seen = job.networks, job.split.take(np.flatnonzero(rows))
     examples = [(each.hash, each.label) for each in seen.pictures]
     digest = networks.of(Lane.native(backbone)).digest
-    folder = networks.cache.entry(digest, "tuned", taps, schedule, examples)
-    result, checkpoint = folder / "backbone.onnx", folder / "checkpoint.npz"
+    entry = networks.cache.entry(digest, "tuned", taps, schedule, examples)
+    checkpoint = entry.folder / "checkpoint.npz"
 
     def inputs(chosen: Sequence[int], size: Size) -> Iterable[NDArray[Any]]:
         return networks.inputs(Lane(backbone, size), [seen.pictures[row] for row in chosen])
 
-    if not result.exists():
+    def train(path: Path) -> None:
         log.info("Fine-tuning on %d images; the others will test the exits.", len(examples))
         lesson = Lesson(taps, inputs, seen.labels, schedule, checkpoint)
-        tuner_for(backbone.spec)(backbone.spec, backbone.size, lesson).save(result)
-        checkpoint.unlink(missing_ok=True)
+        tuner_for(backbone.spec)(backbone.spec, backbone.size, lesson).save(path)
+
+    result = entry.file("backbone.onnx", train)
+    checkpoint.unlink(missing_ok=True)
     tuned = Backbone.of(read_onnx(result), backbone.spec, backbone.size)
     return replace(tuned, prefix=backbone.prefix)

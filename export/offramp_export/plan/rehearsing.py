@@ -3,7 +3,6 @@
 The heads have seen every image at hand, so on those a chain would look too fast.
 """
 
-import tempfile
 from collections.abc import Iterator, Sequence
 from functools import partial
 from types import SimpleNamespace
@@ -90,7 +89,7 @@ def with_blank_heads(job: Job, routes: Sequence[Route]) -> list[Rehearsal]:
     by_route = [stretches(route.exits) for route in routes]
     distinct, rows = list(dict.fromkeys(x for each in by_route for x in each)), head_rows(job)
     graphs = (x.graph(job.networks.of(x.exit.lane), blank_ending(x.exit, rows)) for x in distinct)
-    with tempfile.TemporaryDirectory(dir=job.networks.cache.root) as scratch:
+    with job.networks.cache.scratch() as scratch:
         executor = open_executor(saved(graphs, scratch), job.device, always_full=True)
     return [
         Rehearsal(executor, [distinct.index(stretch) for stretch in own], route)

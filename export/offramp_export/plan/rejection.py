@@ -52,7 +52,7 @@ def _on_patterns(plan: FittedPlan) -> list[Floats]:
     with tempfile.TemporaryDirectory() as folder:
         for number, pattern in enumerate(_patterns(pixels.size[::-1])):
             pattern.save(Path(folder, f"{number}.bmp"))
-        pictures = pixels.read(None, folder)
+        pictures = pixels.read(None, sorted(Path(folder).iterdir()))
     return [each.confidence for each in plan.outcomes(pictures)]
 
 

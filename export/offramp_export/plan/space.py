@@ -85,15 +85,17 @@ class Named(Space):
     def references(self, exits: Sequence[Exit]) -> list[Exit]:
         return [exit for exit in exits if _place(exit) == _place(self._job.named[-1])]
 
-    def convertible(self, exits: Sequence[Exit]) -> list[Exit]:
-        """A named lane has one precision, so the exits on the way to a given one stay too."""
-        return [x for x in exits if all(x.lane != given.lane for given in self._job.task.given)]
-
     def plans(self, exits: Collection[Exit]) -> list[list[Exit]]:
-        named, precisions = self._job.named, sorted({exit.lane.precision for exit in exits})
-        lanes, found = list(by_lane(named)), {(_place(x), x.lane.precision): x for x in exits}
+        """A named lane has one precision, apart from an exit that must stay as it is."""
+        job, found = self._job, {(_place(x), x.lane.precision): x for x in exits}
+        lanes, asked = list(by_lane(self.convertible(job.named))), job.request.precision
+        precisions = sorted({exit.lane.precision for exit in exits}) if asked == "auto" else [asked]
+
+        def precision(exit: Exit, chosen: Sequence[str]) -> str:
+            return "fp32" if exit in job.task.given else chosen[lanes.index(exit.lane)]
+
         plans = (
-            [(_place(exit), chosen[lanes.index(exit.lane)]) for exit in named]
+            [(_place(exit), precision(exit, chosen)) for exit in job.named]
             for chosen in product(precisions, repeat=len(lanes))
         )
         return [[found[key] for key in plan] for plan in plans if found.keys() >= set(plan)]

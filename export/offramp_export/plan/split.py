@@ -11,8 +11,9 @@ from offramp_calibrate.duplicates import find_groups, likely_classes
 from offramp_calibrate.evidence import UNKNOWN, Evidence, Floats, Integers, Mask, Outcomes
 from offramp_calibrate.heads import deal_folds
 from offramp_calibrate.losses import LossMeter
-from offramp_calibrate.samples import Picture, outlines_of
+from offramp_calibrate.samples import Picture
 from offramp_calibrate.scaling import Scaling
+from offramp_calibrate.sketches import stacked
 from offramp_export.backbones.backbone import Backbone
 from offramp_export.backbones.cuts import Cut, evenly_spaced
 from offramp_export.lanes.exits import Exit, Lane
@@ -102,7 +103,7 @@ def find_split(pictures: Sequence[Picture], labels: Integers, networks: Networks
     lane = _likeness_lane(list(networks.recipes))
     cut = _likeness_cut(lane)
     upright = _unit(Features(networks).of(Exit(lane, cut, "grid"), pictures))
-    classes, outlines = likely_classes(labels, upright), outlines_of(pictures)
+    classes, outlines = likely_classes(labels, upright), stacked(x.outline for x in pictures)
     named = [picture.groups for picture in pictures]
     originals, are_altered = find_originals(pictures)
     groups = find_groups(classes, outlines, named, upright, originals)

@@ -1,5 +1,6 @@
 """What is learnt and promised: the user's labels, or the answers of the user's classifier."""
 
+import logging
 import os
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
@@ -7,15 +8,18 @@ from dataclasses import replace
 
 import numpy as np
 
-from offramp.data.datasets import Dataset, check_trainable
+from offramp.data.datasets import Dataset
 from offramp.errors import DataError
 from offramp_calibrate.evidence import UNKNOWN, Integers
 from offramp_calibrate.heads import Trainer
 from offramp_calibrate.samples import Picture, class_numbers
+from offramp_calibrate.soundness import check_answers, check_classes, class_counts
 from offramp_export.backbones.backbone import Backbone
 from offramp_export.backbones.classifier import class_names, classifier_cut
 from offramp_export.lanes.exits import Exit, Lane, whole
 from offramp_export.lanes.features import Features
+
+log = logging.getLogger(__name__)
 
 
 class Task(ABC):
@@ -47,19 +51,24 @@ class Task(ABC):
     def untestable_classes(self, labels: Integers, groups: Integers) -> list[str]:
         """Those whose promised accuracy cannot be estimated. It raises if no other is left."""
 
+    @abstractmethod
+    def check(self, labels: Integers, answers: Integers) -> None:
+        """Say if a model that gives these answers out of fold is of little use, or refuse it."""
+
 
 class Labelling(Task):
     mimics_classifier = False
 
     def __init__(self, dataset: Dataset) -> None:
-        check_trainable(dataset.labels)
+        check_classes(dataset.labels)
         self.dataset, self.classes = dataset, tuple(dataset.classes)
 
     def labels(self, pictures: Sequence[Picture], features: Features) -> Integers:
         labels = [picture.label for picture in pictures if picture.label is not None]
         if lost := sorted(set(self.classes) - set(labels)):
-            raise DataError(f"No image of the class {lost[0]!r} could be read.")
-        check_trainable(labels)
+            raise DataError(f"No image of the class {lost[0]!r} could be used.")
+        log.info("Classes: %s.", class_counts(labels))
+        check_classes(labels)
         return class_numbers([picture.label for picture in pictures], self.classes)
 
     def trainer(
@@ -84,6 +93,9 @@ class Labelling(Task):
                 "rest are near-duplicates or share a group. Add images of other objects or scenes."
             )
         return [self.classes[label] for label in np.flatnonzero(sources == 1)]
+
+    def check(self, labels: Integers, answers: Integers) -> None:
+        check_answers(labels, answers, self.classes)
 
 
 class Imitation(Task):
@@ -123,3 +135,6 @@ class Imitation(Task):
 
     def untestable_classes(self, labels: Integers, groups: Integers) -> list[str]:
         return []
+
+    def check(self, labels: Integers, answers: Integers) -> None:
+        """It is as useful as the classifier."""

@@ -15,8 +15,9 @@ from offramp_calibrate.classifiers import KINDS
 from offramp_calibrate.evidence import UNKNOWN, Evidence, Floats
 from offramp_calibrate.heads import Head
 from offramp_calibrate.record import Record
-from offramp_calibrate.samples import group_names_of, outlines_of
+from offramp_calibrate.samples import group_names_of
 from offramp_calibrate.settings import calibrated
+from offramp_calibrate.sketches import stacked
 from offramp_export.lanes.exits import from_image
 from offramp_export.plan.fitting import FittedPlan
 from offramp_export.plan.split import Split
@@ -101,5 +102,6 @@ def _tolerance(scores: Floats, head: Head | None) -> float:
 
 def _record(split: Split, evidence: Evidence) -> Record:
     hashes = np.array([picture.hash for picture in split.pictures])
-    outlines, names = outlines_of(split.pictures), group_names_of(split.pictures)
-    return Record(hashes, outlines, split.likely_classes, names, split.labels != UNKNOWN, evidence)
+    signatures = stacked(picture.signature for picture in split.pictures)
+    names, fitted = group_names_of(split.pictures), split.labels != UNKNOWN
+    return Record(hashes, signatures, split.likely_classes, names, fitted, evidence)

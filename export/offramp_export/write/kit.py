@@ -15,7 +15,7 @@ from offramp.format.metadata import known_image
 from offramp_calibrate.publishing import publishing
 from offramp_export.backbones.backbone import Backbone
 from offramp_export.backbones.preprocessing import at_one_size, make_recipe
-from offramp_export.lanes.cache import Cache
+from offramp_export.cache import Cache
 from offramp_export.lanes.exits import Lane, by_lane
 from offramp_export.lanes.networks import Networks
 from offramp_export.lanes.pixels import open_pixel_store
@@ -44,11 +44,11 @@ def write_kit(backbones: Sequence[Backbone], out: Path) -> None:
     ]
     with (
         tempfile.TemporaryDirectory() as scratch,
-        open_pixel_store(Path(scratch), recipes[backbones[0]], here) as pixels,
+        open_pixel_store(Cache(Path(scratch)), recipes[backbones[0]], here) as pixels,
         publishing(out, _check_free) as draft,
     ):
-        Image.fromarray(known_image(pixels.size)).save(Path(scratch, "ranges.png"))
-        pictures = pixels.read(None, scratch)
+        Image.fromarray(known_image(pixels.size)).save(example := Path(scratch, "ranges.png"))
+        pictures = pixels.read(None, [example])
         networks = Networks(recipes, pictures, pixels, here, Cache(Path(scratch)))
         blank = blank_profile(networks, exits, _HEAD_ROWS)
         paths = [path for lane in blank.lanes for path in kit_files(draft, lane)]

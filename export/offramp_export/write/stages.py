@@ -6,9 +6,11 @@ from functools import partial
 from pathlib import Path
 from typing import BinaryIO
 
+import numpy as np
+import onnx
 import onnx_ir as ir
 
-from offramp.format.folder import WEIGHTS
+from offramp.format.folder import WEIGHTS, StageGraph
 from offramp_export.graph.walking import serialised
 from offramp_export.lanes.slicing import Slice, stage_graphs
 from offramp_export.plan.fitting import FittedPlan, Stage
@@ -43,6 +45,17 @@ def share_weights(graphs: Iterable[ir.Model], folder: Path) -> list[bytes]:
     offsets: dict[bytes, int] = {}
     with (folder / WEIGHTS).open("wb") as file:
         return [_without_weights(graph, file, offsets) for graph in graphs]
+
+
+def with_weights(stage: StageGraph) -> ir.Model:
+    """The inverse of `share_weights`."""
+    model = ir.from_proto(onnx.load_from_string(stage.graph))
+    for name, weight in model.graph.initializers.items():
+        if isinstance(tensor := weight.const_value, ir.ExternalTensor):
+            place = tensor.size, tensor.offset or 0
+            flat = np.frombuffer(stage.weights, tensor.dtype.numpy(), *place)
+            weight.const_value = ir.tensor(flat.reshape(tensor.shape.numpy()), name=name)
+    return model
 
 
 def _without_weights(model: ir.Model, file: BinaryIO, offsets: dict[bytes, int]) -> bytes:

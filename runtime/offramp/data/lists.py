@@ -1,17 +1,34 @@
-"""Read a CSV list of labelled images, as a spreadsheet saves it."""
+"""Read a list of labelled images: which of its columns hold the file, the label and the rest."""
 
 import csv
-import ntpath
-import os
-import unicodedata
-from collections.abc import Iterator
-from pathlib import Path, PureWindowsPath
-from typing import NamedTuple, TextIO
+import logging
+import re
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import NamedTuple
 
+from offramp.data.locating import locate
+from offramp.data.splits import PREFERRED_SPLITS, Purpose, split_of
+from offramp.data.tables import Table, read_table
+from offramp.data.walking import Walker
 from offramp.errors import DataError
 
-_DELIMITERS = ",;\t|"
-_COLUMNS = ("path", "label", "group")
+logger = logging.getLogger(__name__)
+
+_IMAGE = "(?:file|image|img|picture|photo)"
+# Column names, less their spaces and signs. For each role, the first that a column matches wins.
+_NAMES = {
+    "path": ["path", f"{_IMAGE}*paths?", f"{_IMAGE}+(name)?s?|fname", f"{_IMAGE}+id", "id(code)?"],
+    "label": ["label", "(class|label|category)name", "labels|class(es)?|category|target",
+              "(class|label|category)(id|idx|index)|breed|species|diagnosis|dx"],
+    "group": ["group"],
+    "split": ["split|set|subset|dataset|partition"],
+}  # fmt: skip
+_OF_BOXES = {"xmin", "bbox", "objects"}
+_MARKS = {"": False, "0": False, "0.0": False, "false": False, "1": True, "1.0": True, "true": True}
+
+LabelOf = Callable[[int, list[str]], str | None]
+"""From a row's line number and cells to its label, or to None if it is marked as having none."""
 
 
 class Row(NamedTuple):
@@ -20,94 +37,117 @@ class Row(NamedTuple):
     group: str | None
 
 
-def read_list(file: Path) -> list[Row]:
-    """Return the rows under the header, in order. Every cell stays text."""
+class NoLabels(DataError):
+    """A folder or list has images but no labels, as a competition's test set does."""
+
+
+def read_list(file: Path, purpose: Purpose, walker: Walker) -> list[Row]:
+    """Its rows in order. Of a list with a column of splits, those of the one for `purpose`."""
     try:
-        with file.open(encoding="utf-8-sig") as stream:
-            records = list(_records(stream))
-    except UnicodeDecodeError:
-        raise DataError(
-            f"{file} is not UTF-8 text. Save the list as 'CSV UTF-8', "
-            "or give a folder of class folders."
-        ) from None
+        table = read_table(file, [_names_both, _names_a_path])
+        path, group = _column(table.header, "path"), _column(table.header, "group")
+        if path is None:
+            raise DataError("nothing in it is named 'path' or 'file_name'")
+        label_of, records = _label_reader(table), []
+        for line, cells in (rows := _of_split(table, purpose)):
+            name = _checked(cells[path], line, "path")
+            member = None if group is None else cells[group]
+            if label := label_of(line, cells):
+                records.append((name, label, _checked(member, line, "group") if member else None))
+        paths = locate([name for name, *_ in records], file, walker)
     except (DataError, csv.Error) as error:
-        raise DataError(f"{file}: {error}.") from None
-    paths = _locate([record["path"] for record in records], file.parent)
-    return [
-        Row(path, record["label"], record.get("group") or None)
-        for path, record in zip(paths, records, strict=True)
+        kind = NoLabels if isinstance(error, NoLabels) else DataError
+        raise kind(f"{file}: {error}.") from None
+    if unmarked := len(rows) - len(records):
+        logger.warning("Left out %d rows of %s that mark no class.", unmarked, file)
+    found = (Row(path, *record[1:]) for path, record in zip(paths, records, strict=True))
+    return [row for row in found if walker.includes(row.path)]
+
+
+def _plain(name: str) -> str:
+    return re.sub(r"[\W_]", "", name.lower())
+
+
+def _matching(header: Sequence[str], role: str) -> list[int]:
+    by_name = (
+        [index for index, name in enumerate(header) if re.fullmatch(pattern, _plain(name))]
+        for pattern in _NAMES[role]
+    )
+    return next(filter(None, by_name), [])
+
+
+def _names_both(header: Sequence[str]) -> bool:
+    return bool(_matching(header, "path") and _matching(header, "label"))
+
+
+def _names_a_path(header: Sequence[str]) -> bool:
+    return bool(_matching(header, "path"))
+
+
+def _column(header: Sequence[str], role: str) -> int | None:
+    found = _matching(header, role)
+    if found[1:]:
+        first, second = (header[index].lower() for index in found[:2])
+        if first == second:
+            raise DataError(f"two columns are named {first!r}; rename one")
+        raise DataError(f"either {first!r} or {second!r} may be the {role}; name one {role!r}")
+    return found[0] if found else None
+
+
+def _checked(cell: str, line: int, role: str) -> str:
+    if {"\n", "\0"} & set(cell):
+        raise DataError(f"line {line} has a line break or a NUL in its {role}; check its quotes")
+    if not cell:
+        raise DataError(f"line {line} has no {role}; fill it in or delete the row")
+    return cell
+
+
+def _of_split(table: Table, purpose: Purpose) -> list[tuple[int, list[str]]]:
+    for column in _matching(table.header, "split"):
+        splits = {name: split_of(name) for name in {cells[column] for _, cells in table.rows}}
+        if len(present := set(splits.values())) > 1 and None not in present:
+            wanted = PREFERRED_SPLITS[purpose]
+            if not (chosen := next((split for split in wanted if split in present), None)):
+                raise DataError(f"its column {table.header[column]!r} has no {wanted[0]} rows")
+            logger.info("Reading the %s rows of the list.", chosen)
+            return [row for row in table.rows if splits[row[1][column]] == chosen]
+    return table.rows
+
+
+def _label_reader(table: Table) -> LabelOf:
+    header = table.header
+    if "label" not in map(_plain, header) and _OF_BOXES & set(map(_plain, header)):
+        raise DataError("it lists boxes for detection; Offramp needs one label for each image")
+    taken = {index for role in ("path", "group", "split") for index in _matching(header, role)}
+    others = [
+        index
+        for index, name in enumerate(header)
+        if index not in taken and name and not name.startswith("Unnamed:")  # pandas' row numbers
     ]
+    label = _column(header, "label")
+    if label is None and len(others) == 1:
+        (label,) = others
+    if label is not None:
+        if table.rows[1:] and not any(cells[label] for _, cells in table.rows):
+            raise NoLabels(f"its column {header[label]!r} is empty")
+        return lambda line, cells: _one_label(_checked(cells[label], line, "label"), line)
+    if others and all(cells[x].lower() in _MARKS for _, cells in table.rows for x in others):
+        return lambda line, cells: _marked({header[x]: cells[x] for x in others}, line)
+    raise NoLabels(f"none of its columns ({', '.join(header)}) is named 'label'; rename one")
 
 
-def _records(stream: TextIO) -> Iterator[dict[str, str]]:
-    header_line, header, delimiter = _find_header(stream)
-    reader = csv.reader(stream, delimiter=delimiter, skipinitialspace=True)
-    line = header_line + 1
-    for row in reader:
-        cells = [cell.strip() for cell in row]
-        if any(cells) and _column_names(cells) != header:  # joined lists repeat their header
-            record = dict(zip(header, cells, strict=False))
-            if any(cells[len(header) :]):
-                raise DataError(
-                    f"line {line} has more cells than the header; "
-                    f"put quotes around a cell that holds {delimiter!r}"
-                )
-            for name in _COLUMNS:
-                if {"\n", "\0"} & set(record.get(name, "")):
-                    raise DataError(
-                        f"line {line} has a line break or a NUL in its {name}; check its quotes"
-                    )
-                if not record.get(name) and name != "group":
-                    raise DataError(f"line {line} has no {name}; fill it in or delete the row")
-            yield record
-        line = header_line + reader.line_num + 1
+def _one_label(cell: str, line: int) -> str:
+    if re.fullmatch(r"\[.*,.*\]", cell):
+        raise DataError(f"line {line} has several labels, {cell}; Offramp needs one for each image")
+    return cell
 
 
-def _find_header(stream: TextIO) -> tuple[int, list[str], str]:
-    """Read past any title to the header; return its line number, its names and its delimiter."""
-    for line, text in enumerate(stream, start=1):
-        for delimiter in _DELIMITERS:
-            reader = csv.reader([text], delimiter=delimiter, skipinitialspace=True)
-            header = _column_names(next(reader))
-            if "path" in header and "label" in header:
-                if twice := next((name for name in _COLUMNS if header.count(name) > 1), None):
-                    raise DataError(f"two columns are named {twice!r}; rename one")
-                return line, header, delimiter
-    raise DataError("no row names the columns 'path' and 'label'; put such a header at the top")
-
-
-def _column_names(cells: list[str]) -> list[str]:
-    return [cell.lstrip("\ufeff").strip().lower() for cell in cells]
-
-
-def _locate(cells: list[str], folder: Path) -> list[Path]:
-    """Resolve paths against the list's folder. One that leads nowhere stays as it was written."""
-    paths = [folder / cell.replace("\\", "/") for cell in cells]
-    if os.name != "nt":
-        paths = _moved_from_windows(cells, folder) or paths
-    return [_spelled_as_on_disk(path) for path in paths]
-
-
-def _moved_from_windows(cells: list[str], folder: Path) -> list[Path] | None:
-    r"""Map C:\data\cat\1.jpg to cat/1.jpg beside the list.
-
-    Every row loses the same prefix, so a missing file is never taken for a namesake elsewhere.
-    """
-    originals = [PureWindowsPath(cell) for cell in cells]
-    drives = {path.anchor.lower() for path in originals}
-    if len(drives) != 1 or not originals[0].drive or not originals[0].root:
-        return None
-    shared = PureWindowsPath(ntpath.commonpath([path.parent for path in originals]))
-    for prefix in range(1, len(shared.parts) + 1):
-        paths = [folder.joinpath(*path.parts[prefix:]) for path in originals]
-        if any(map(os.path.exists, paths)):
-            return paths
-    return None
-
-
-def _spelled_as_on_disk(path: Path) -> Path:
-    """Find an accented name in either Unicode form: macOS and spreadsheets differ in theirs."""
-    if str(path).isascii():
-        return path
-    forms = (Path(unicodedata.normalize(form, str(path))) for form in ("NFC", "NFD"))
-    return next(filter(os.path.exists, (path, *forms)), path)
+def _marked(marks: dict[str, str], line: int) -> str | None:
+    """The class of a row with a column for each. Roboflow adds one for images that have none."""
+    names = [name for name, mark in marks.items() if _MARKS[mark.lower()] and name != "Unlabeled"]
+    if names[1:]:
+        raise DataError(
+            f"line {line} marks both {names[0]!r} and {names[1]!r}; "
+            "Offramp needs one label for each image"
+        )
+    return names[0] if names else None

@@ -47,7 +47,7 @@ def _best_kind(model: Path | None) -> str:
         log.warning("Using the CPU, as %s. %s", obstacle.cause, obstacle.remedy)
     elif obstacle:
         log.info("Using the CPU.")
-    elif model and any(stage.precision == "int8" for stage in read_folder(model)):
+    elif model and any(stage.precision == "int8" for stage in read_folder(model).stages):
         log.info("Using the CPU, as the model has INT8 stages, which CUDA only emulates.")
     else:
         log.info("Using CUDA.")

@@ -6,14 +6,13 @@ continues from it, `next_activation`.
 """
 
 from collections.abc import Iterator, Sequence
-from pathlib import Path
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
 
 from offramp.devices.choosing import Device
-from offramp.devices.sessions import open_session
+from offramp.devices.sessions import Graph, open_session
 
 IMAGE, ACTIVATION, EARLIER_SCORES = "image", "activation", "earlier_scores"
 SCORES, CONFIDENCE, NEXT_ACTIVATION = "scores", "confidence", "next_activation"
@@ -49,7 +48,7 @@ class Executor(Protocol):
 class CpuExecutor:
     patience = 1  # small batches cost a CPU little, so answers need not wait
 
-    def __init__(self, graphs: Sequence[Path | bytes], device: Device) -> None:
+    def __init__(self, graphs: Sequence[Graph], device: Device) -> None:
         self._sessions = [open_session(graph, device) for graph in graphs]
         self._inputs = [[each.name for each in session.get_inputs()] for session in self._sessions]
 
@@ -67,7 +66,7 @@ def _stack(arrays: Sequence[NDArray[Any]]) -> NDArray[Any]:
 
 
 def open_executor(
-    graphs: Sequence[Path | bytes], device: Device, *, always_full: bool = False
+    graphs: Sequence[Graph], device: Device, *, always_full: bool = False
 ) -> Executor:
     """With `always_full`, a GPU prepares for full batches alone, and pads any smaller one."""
     if device.kind == "cpu":

@@ -10,8 +10,10 @@ from offramp.devices.choosing import Device
 from offramp.devices.cuda.availability import PROVIDER, require_cuda
 from offramp.errors import DeviceError
 from offramp.extras import needs_extra
+from offramp.format.folder import WEIGHTS, StageGraph
 
 Session: TypeAlias = Any  # onnxruntime.InferenceSession, which is imported only when needed
+Graph: TypeAlias = Path | bytes | StageGraph
 
 _BATCH_AXIS = "batch"  # its name in every stage
 _CUDA_OPTIONS = {
@@ -24,7 +26,7 @@ _open_sessions: weakref.WeakSet[Session] = weakref.WeakSet()
 
 
 def open_session(
-    graph: Path | bytes, device: Device, *, batch: int | None = None, capture: bool = False
+    graph: Graph, device: Device, *, batch: int | None = None, capture: bool = False
 ) -> Session:
     """`batch` fixes the batch size. With `capture`, the first run records a CUDA graph."""
     with needs_extra("cpu"):
@@ -37,6 +39,9 @@ def open_session(
     options.add_session_config_entry("session.force_spinning_stop", "1")
     # Smaller parcels of work, so that a thread that wakes late holds nobody up.
     options.add_session_config_entry("session.dynamic_block_base", "4")
+    if isinstance(graph, StageGraph):
+        graph, weights = graph
+        options.add_external_initializers_from_files_in_memory([WEIGHTS], [weights], [len(weights)])
     if batch:
         options.add_free_dimension_override_by_name(_BATCH_AXIS, batch)
 

@@ -2,6 +2,7 @@
 
 import hashlib
 from pathlib import Path
+from typing import NamedTuple
 
 from offramp.errors import ModelError
 from offramp.format.metadata import StageInfo
@@ -20,33 +21,46 @@ def sha256_of(path: Path) -> str:
         return hashlib.file_digest(file, "sha256").hexdigest()
 
 
-def read_folder(folder: Path) -> tuple[StageInfo, ...]:
-    """The metadata of every stage, once the folder is known to be one whole, unaltered export."""
+class StageGraph(NamedTuple):
+    """A stage in memory. ONNX Runtime would map a file, and crash if that were then replaced."""
+
+    graph: bytes
+    weights: bytes  # the contents of WEIGHTS, which all the stages share
+
+
+class Contents(NamedTuple):
+    stages: tuple[StageInfo, ...]
+    graphs: list[StageGraph]
+
+
+def read_folder(folder: Path) -> Contents:
+    """Everything but the calibration record, once it is known to be one whole, unaltered export."""
     if not folder.is_dir():
         raise ModelError(f"{folder} is not a folder. Give the folder that `offramp export` wrote.")
-    first = read_stage(_member(stage_path(folder, 1)))[1]
-    stages = [first]
-    for number in range(2, first.stage_count + 1):
-        stages.append(read_stage(_member(stage_path(folder, number)))[1])
-    for number, stage in enumerate(stages, 1):
-        if stage.export_id != first.export_id:
+    graphs: list[bytes] = []
+    stages: list[StageInfo] = []
+    while not stages or len(stages) < stages[0].stage_count:
+        path = stage_path(folder, len(stages) + 1)
+        graph, stage = read_stage(_member(path))
+        graphs.append(graph)
+        stages.append(stage)
+        if stage.export_id != stages[0].export_id:
             raise ModelError(
-                f"{stage_path(folder, number)} and {stage_path(folder, 1).name} come from "
-                "different exports or calibrations. Copy the whole model again."
+                f"{path} and {stage_path(folder, 1).name} come from different exports or "
+                "calibrations. Copy the whole model again."
             )
-        if stage.stage != number:
-            raise ModelError(f"{stage_path(folder, number)} holds stage {stage.stage}.")
-    if sha256_of(_member(folder / WEIGHTS)) != first.weights_sha256:
+        if stage.stage != len(stages):
+            raise ModelError(f"{path} holds stage {stage.stage}.")
+    weights = _member(folder / WEIGHTS).read_bytes()
+    if hashlib.sha256(weights).hexdigest() != stages[0].weights_sha256:
         raise ModelError(
             f"{folder / WEIGHTS} is cut short, altered or from another export. "
             "Copy the model again."
         )
-    return tuple(stages)
+    return Contents(tuple(stages), [StageGraph(graph, weights) for graph in graphs])
 
 
 def _member(path: Path) -> Path:
     if not path.is_file():
         raise ModelError(f"{path} is missing: {path.parent} is not a whole Offramp model.")
-    if path.resolve().parent != path.parent.resolve():
-        raise ModelError(f"{path} is a link that leads out of the model. Copy the file itself.")
     return path

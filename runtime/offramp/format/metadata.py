@@ -6,9 +6,11 @@ import msgspec
 import numpy as np
 from numpy.typing import NDArray
 
-from offramp.images.reading import Fit
+from offramp.images.depth import White
+from offramp.images.pixels import Fit
+from offramp.images.reading import ImageSource, read_image
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 
 Side = Annotated[int, msgspec.Meta(gt=0, le=8192)]
 
@@ -26,10 +28,15 @@ class Recipe(msgspec.Struct, frozen=True):
     std: tuple[float, ...]
     colours: str = "rgb"  # or "bgr", or "grey"
     fit: Fit = "squash"
+    white: White = "guess"  # of pixels that have more than 8 bits
 
     @property
     def size(self) -> tuple[int, int]:
         return self.height, self.width
+
+    def read(self, source: ImageSource, bgr: bool = False) -> NDArray[np.uint8]:
+        """The host's part."""
+        return read_image(source, self.size, self.fit, self.white, bgr)
 
 
 class MenuRow(msgspec.Struct, frozen=True):
@@ -67,7 +74,7 @@ class StageInfo(msgspec.Struct, frozen=True, kw_only=True):
     stage_count: Annotated[int, msgspec.Meta(gt=0)]
     weights_sha256: str
     classes: tuple[str, ...]
-    preprocessing: Recipe  # only its size and fit are the same in every stage
+    preprocessing: Recipe  # only the host's part of it is the same in every stage
     batchable: bool  # false where the backbone only computes one image at a time
     origin: Origin
     rule: str

@@ -13,20 +13,20 @@ from numpy.typing import NDArray
 
 from offramp.errors import ImageError
 from offramp.format.metadata import Recipe
-from offramp.images.reading import ImageSource, read_image
+from offramp.images.reading import ImageSource
 
 T = TypeVar("T")
 Decoded = NDArray[np.uint8] | ImageError
 
 
 def decode_all(
-    sources: Iterable[ImageSource], recipe: Recipe, threads: int, ahead: int
+    sources: Iterable[ImageSource], recipe: Recipe, threads: int, ahead: int, bgr: bool = False
 ) -> Iterator[Decoded]:
     """Each source's pixels, or why it has none, in order. At most `ahead` are held at once."""
 
     def decode(source: ImageSource) -> Decoded:
         try:
-            return read_image(source, recipe.size, recipe.fit)
+            return recipe.read(source, bgr)
         except ImageError as error:
             return ImageError(str(error))  # without the traceback, which holds the file's bytes
 

@@ -8,13 +8,14 @@ import numpy as np
 from numpy.typing import NDArray
 from PIL import ExifTags, Image
 
+from offramp.images.depth import Reopen, White, deep_pixels
+
 if TYPE_CHECKING:
     from PIL.ImageCms import ImageCmsTransform
 
 Fit: TypeAlias = Literal["squash", "crop", "pad"]
 
 _BICUBIC = Image.Resampling.BICUBIC
-_SENSOR_WHITES = (2**10 - 1, 2**12 - 1, 2**14 - 1, 2**16 - 1)
 # `ImageOps.exif_transpose` also rewrites the metadata, which fails on some cameras' tags.
 _TURNS = {
     2: Image.Transpose.FLIP_LEFT_RIGHT,
@@ -27,11 +28,20 @@ _TURNS = {
 }
 
 
-def render(image: Image.Image, size: tuple[int, int] | None, fit: Fit) -> NDArray[np.uint8]:
+def render(
+    image: Image.Image, size: tuple[int, int] | None, fit: Fit, white: White,
+    reopen: Reopen | None = None,
+) -> NDArray[np.uint8]:  # fmt: skip
     """Return height × width × 3 RGB pixels, leaving `image` as it was."""
-    image.load()  # first, since TIFF turns itself upright as it loads
-    profile = image.info.get("icc_profile")
-    image = _opaque(_eight_bit(_upright(image)))
+    deep = deep_pixels(image, reopen)
+    image.load()  # before its tags are read, since TIFF turns itself upright as it loads
+    profile, turn = image.info.get("icc_profile"), _turn(image)
+    if deep:
+        hidden, image = image.info.get("transparency"), deep.eight_bit(white)
+        if hidden is not None:
+            is_hidden = np.atleast_3d(deep.values == hidden).all(axis=2)
+            image.paste("white", mask=Image.fromarray(is_hidden))
+    image = _opaque(image if turn is None else image.transpose(turn))
     height, width = size or (image.height, image.width)
     # Colours are converted late, when there are few pixels left and grey is still one channel.
     image = _srgb(_resized(image, width, height, fit), profile)
@@ -41,26 +51,11 @@ def render(image: Image.Image, size: tuple[int, int] | None, fit: Fit) -> NDArra
     return np.asarray(image)
 
 
-def _upright(image: Image.Image) -> Image.Image:
+def _turn(image: Image.Image) -> Image.Transpose | None:
     try:
-        turn = _TURNS.get(image.getexif().get(ExifTags.Base.Orientation, 1))
+        return _TURNS.get(image.getexif().get(ExifTags.Base.Orientation, 1))
     except Exception:  # a viewer shows the picture whatever is wrong with its metadata
-        return image
-    return image if turn is None else image.transpose(turn)
-
-
-def _eight_bit(image: Image.Image) -> Image.Image:
-    """Scale deep grey by the smallest usual range that holds it; Pillow would clip it at 255."""
-    if not image.mode.startswith(("I", "F")):
-        return image
-    values = np.nan_to_num(np.array(image, np.float32), copy=False, posinf=0, neginf=0)
-    whites = (1, 255, *_SENSOR_WHITES) if image.mode == "F" else _SENSOR_WHITES
-    peak = float(values.max())
-    white = next((white for white in whites if white >= peak), peak)
-    if "transparency" in image.info:
-        values[values == image.info["transparency"]] = white
-    values *= 255 / white
-    return Image.fromarray(values.clip(0, 255, out=values).round(out=values).astype(np.uint8))
+        return None
 
 
 def _opaque(image: Image.Image) -> Image.Image:

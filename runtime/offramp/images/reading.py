@@ -8,23 +8,28 @@ import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from contextvars import ContextVar
+from functools import partial
 from pathlib import Path
 from typing import IO, TypeAlias
 
 import numpy as np
-from numpy.typing import NDArray
-from PIL import Image, UnidentifiedImageError
+from numpy.typing import ArrayLike, NDArray
+from PIL import Image, PngImagePlugin, UnidentifiedImageError
 
-from offramp.errors import ImageError
+from offramp.errors import ImageError, ImageTooLarge
+from offramp.extras import needs_extra
+from offramp.images.arrays import as_pixels, is_array
+from offramp.images.depth import Deep, White, deep_pixels
 from offramp.images.pixels import Fit, render
 
-__all__ = ["Fit", "ImageSource", "count_pixels", "is_image_file", "read_image"]
-
-ImageSource: TypeAlias = str | os.PathLike[str] | bytes | Image.Image | NDArray[np.uint8]
+ImageSource: TypeAlias = str | os.PathLike[str] | bytes | Image.Image | ArrayLike
 
 MAX_FILE_BYTES = 2**30
 MAX_PIXELS = 175_000_000  # just under Pillow's own limit, which is the host program's to set
 MAX_SIDE = 1_000_000  # the resizing filter's memory grows with the side, however thin the image
+
+# Photo editors leave megabytes of history in one chunk. The limit on all of them together stays.
+PngImagePlugin.MAX_TEXT_CHUNK = max(PngImagePlugin.MAX_TEXT_CHUNK, PngImagePlugin.MAX_TEXT_MEMORY)
 
 # Naming the formats keeps out those that Pillow hands to another program (EPS). The commonest
 # come first, as Pillow imports the rest of its plug-ins only when it gets past them.
@@ -40,7 +45,7 @@ FORMATS = {
     "HEIF": ".heic .heif .hif",
     "JPEG2000": ".jp2 .j2k",
 }
-_SUFFIXES = frozenset(" ".join(FORMATS.values()).split())
+SUFFIXES = frozenset(" ".join(FORMATS.values()).split())
 _TOO_MANY_PIXELS = (
     f"the image is over the limit of {MAX_PIXELS // 10**6} megapixels, or {MAX_SIDE:,} pixels "
     "a side; shrink it first"
@@ -48,31 +53,39 @@ _TOO_MANY_PIXELS = (
 
 
 def read_image(
-    source: ImageSource, size: tuple[int, int] | None, fit: Fit = "squash"
-) -> NDArray[np.uint8]:
+    source: ImageSource, size: tuple[int, int] | None, fit: Fit = "squash", white: White = "guess",
+    bgr: bool = False,
+) -> NDArray[np.uint8]:  # fmt: skip
     """Return C-contiguous height × width × 3 RGB pixels, at `size` (height, width) if given.
 
-    The result may be read-only, or `source` itself. Raises ImageError, without the path.
+    `white` is for pixels of more than 8 bits, and `bgr` for arrays. The result may be read-only, or
+    `source` itself. Raises ImageError, without the path.
     """
-    if isinstance(source, np.ndarray):
-        if source.dtype != np.uint8 or source.ndim != 3 or source.shape[2] != 3 or not source.size:
-            raise ImageError(
-                "expected a uint8 RGB array of height × width × 3, "
-                f"got {source.dtype} of shape {source.shape}"
-            )
-        if size is None or source.shape[:2] == tuple(size):
-            return np.ascontiguousarray(source)
-        source = Image.fromarray(source)
+    if is_array(source):
+        pixels = as_pixels(source, bgr)
+        if pixels.itemsize > 1:
+            source = Deep(pixels.astype(np.float32)).eight_bit(white)
+        elif pixels.shape == (*(size or pixels.shape[:2]), 3):
+            return np.ascontiguousarray(pixels)
+        else:
+            source = Image.fromarray(pixels)
     with _decoding():
         if isinstance(source, Image.Image):
             _check_pixels(source)
-            return render(source, size, fit)
+            return render(source, size, fit, white)
         with _open_stream(source) as stream, _open_image(stream) as image:
             _check_pixels(image)
             if size is not None:
                 side = 2 * max(size)  # on both axes, as the picture may yet be turned
                 image.draft(None, (side, side))
-            return render(image, size, fit)
+            return render(image, size, fit, white, partial(_open_image, stream))
+
+
+def read_deep(path: Path) -> Deep | None:
+    """A file's values if it has more than 8 bits. Of any other, only the header is read."""
+    with _decoding(), _open_stream(path) as stream, _open_image(stream) as image:
+        _check_pixels(image)
+        return deep_pixels(image, partial(_open_image, stream))
 
 
 def count_pixels(source: str | os.PathLike[str] | bytes | NDArray[np.uint8]) -> int:
@@ -85,7 +98,7 @@ def count_pixels(source: str | os.PathLike[str] | bytes | NDArray[np.uint8]) -> 
 
 def is_image_file(path: Path) -> bool:
     """Tell whether a file is meant as a picture, by its extension or else by its header."""
-    if path.suffix.lower() in _SUFFIXES:
+    if path.suffix.lower() in SUFFIXES:
         return True
     try:
         with _decoding(), _open_stream(path) as stream, _open_image(stream):
@@ -94,15 +107,13 @@ def is_image_file(path: Path) -> bool:
         return False
 
 
-def _open_stream(source: str | os.PathLike[str] | bytes) -> IO[bytes]:
+def _open_stream(source: object) -> IO[bytes]:
     if isinstance(source, bytes | bytearray | memoryview):
         _check_bytes(len(source))
         return io.BytesIO(source)
     if not isinstance(source, str | os.PathLike):
-        raise ImageError(
-            "expected a path, bytes, a PIL image or a uint8 RGB array of height × width × 3, "
-            f"got {type(source).__name__}"
-        )
+        kind = type(source).__name__
+        raise ImageError(f"expected a path, bytes, a PIL image or an array, got {kind}")
     path = Path(source)
     status = path.stat()
     if stat.S_ISDIR(status.st_mode):
@@ -117,7 +128,11 @@ def _open_stream(source: str | os.PathLike[str] | bytes) -> IO[bytes]:
 def _open_image(stream: IO[bytes]) -> Image.Image:
     with suppress(UnidentifiedImageError):
         return Image.open(stream, formats=[name for name in FORMATS if name != "HEIF"])
-    import pillow_heif  # only now, as loading its codecs would slow every start
+    stream.seek(4)
+    if stream.read(4) != b"ftyp":  # how every HEIF file starts
+        raise UnidentifiedImageError
+    with needs_extra("heif", ImageError):
+        import pillow_heif  # only now, as loading its codecs would slow every start
 
     pillow_heif.register_heif_opener()
     return Image.open(stream, formats=["HEIF"])
@@ -127,14 +142,14 @@ def _check_bytes(count: int) -> None:
     if count == 0:
         raise ImageError("the file is empty")
     if count > MAX_FILE_BYTES:
-        raise ImageError(
+        raise ImageTooLarge(
             f"the file is over the limit of {MAX_FILE_BYTES >> 20} MiB; shrink it first"
         )
 
 
 def _check_pixels(image: Image.Image) -> None:
     if image.width * image.height > MAX_PIXELS or max(image.size) > MAX_SIDE:
-        raise ImageError(_TOO_MANY_PIXELS)
+        raise ImageTooLarge(_TOO_MANY_PIXELS)
     if 0 in image.size:
         raise ImageError("the image has no pixels")
 
@@ -150,7 +165,7 @@ def _decoding() -> Iterator[None]:
     except UnidentifiedImageError:
         raise ImageError(f"the file is damaged, or is none of {', '.join(FORMATS)}") from None
     except Image.DecompressionBombError as error:
-        raise ImageError(_TOO_MANY_PIXELS) from error
+        raise ImageTooLarge(_TOO_MANY_PIXELS) from error
     except Exception as error:  # Pillow's plug-ins raise nearly every type on a damaged file
         cause = " ".join(str(error).split()) or type(error).__name__
         message = getattr(error, "strerror", None) or f"cannot decode the image: {cause}"

@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 
 from offramp.cascade import Answer, Batch
 from offramp.images.decoding import batched
-from offramp.images.reading import count_pixels, read_image
+from offramp.images.reading import count_pixels
 from offramp.model import Model
 from offramp.server.limits import PixelBudget
 
@@ -57,10 +57,9 @@ class Batcher:
         return answer
 
     def _decode(self, image: Upload, answer: Future[Answer]) -> None:
-        recipe = self._model.recipe
         try:
             with self._budget.hold(count_pixels(image)):
-                self._jobs.put(_Job(read_image(image, recipe.size, recipe.fit), answer))
+                self._jobs.put(_Job(self._model.recipe.read(image), answer))
         except Exception as error:
             answer.set_exception(_without_frames(error))
 

@@ -9,12 +9,12 @@ from pathlib import Path
 from typing import Any
 
 import click
-import uvicorn
 
 from offramp.errors import OfframpError, UsageError
 from offramp.model import load
 from offramp.options import device_options, model_argument
 from offramp.server.app import create_app
+from offramp.server.connections import create_server
 from offramp.server.limits import Limits
 
 logger = logging.getLogger(__name__)
@@ -63,12 +63,8 @@ def serve_command(
         raise UsageError("--name is one part of a URL, so it cannot be empty or hold a slash.")
     opened = load(model, **device)
     name = name or Path(os.path.normpath(opened.folder)).name
-    app = create_app(opened, name, Limits(max_body_mb * 2**20, max_queue, max_megapixels * 10**6))
-    server = uvicorn.Server(
-        uvicorn.Config(
-            app, lifespan="on", ws="none", log_config=None, log_level="warning", access_log=False
-        )
-    )
+    limits = Limits(max_body_mb * 2**20, max_queue, max_megapixels * 10**6)
+    server = create_server(create_app(opened, name, limits), limits)
     with _listen(host, port) as listener:
         # Having drained, uvicorn raises the signal again, and the default handler would kill us.
         signal.signal(signal.SIGTERM, server.handle_exit)

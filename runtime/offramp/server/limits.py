@@ -1,19 +1,17 @@
-"""What keeps the server's memory bounded, whatever its clients send."""
+"""What keeps the server's memory bounded, whatever its clients send or fail to read."""
 
 import asyncio
 import threading
-import zlib
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+import time
+from collections.abc import AsyncIterator, Iterator
+from contextlib import asynccontextmanager, contextmanager
 from dataclasses import dataclass
 
 from starlette.exceptions import HTTPException
-from starlette.requests import Request
 
 _BODIES_HELD = 8  # of the largest size; smaller ones share the same room
-_GZIP_OR_ZLIB = 32 + zlib.MAX_WBITS
-
-Take = Callable[[int], None]
+_PROGRESS_BYTES, _STALLED_SECONDS = 2**16, 1  # a slower transfer must give way when room is short
+_POLL_SECONDS = 0.05
 
 
 @dataclass(frozen=True)
@@ -21,36 +19,104 @@ class Limits:
     body_bytes: int = 32 * 2**20  # of one request, as sent and once decompressed
     queue: int = 256  # images accepted and not yet answered
     pixels: int = 80_000_000  # of one image, and of all that are being decoded at once
-    upload_seconds: float = 60
+    transfer_seconds: float = 60  # for a body to arrive, or a reply to be read
+    silence_seconds: float = 10  # in which a transfer must move, or a connection send its headers
 
     @property
     def held_bytes(self) -> int:
         return _BODIES_HELD * self.body_bytes
 
 
-class Capacity:
-    """Room that requests share, and are refused when it is full. For the event loop only."""
+def full() -> HTTPException:
+    return HTTPException(503, "The server is full. Try again.", {"Retry-After": "1"})
 
-    def __init__(self, total: int) -> None:
-        self._total = total
-        self.used = 0
+
+class Room:
+    """The bytes that bodies and replies may hold together. For the event loop only."""
+
+    def __init__(self, limits: Limits) -> None:
+        self.limits, self.used = limits, 0
+        self.transfers: set[Transfer] = set()
 
     @contextmanager
-    def claim(self) -> Iterator[Take]:
-        """Give a function that takes room. All that it took is returned when the block ends."""
-        taken = 0
-
-        def take(amount: int) -> None:
-            nonlocal taken
-            if self.used + amount > self._total:
-                raise HTTPException(503, "The server is full. Try again.", {"Retry-After": "1"})
-            self.used += amount
-            taken += amount
-
+    def claim(self) -> Iterator["Claim"]:
+        claim = Claim(self)
         try:
-            yield take
+            yield claim
         finally:
-            self.used -= taken
+            claim.release()
+
+    async def clear(self, size: int, claim: "Claim") -> None:
+        """Make room by ending stalled transfers, waiting a moment for them to show as such."""
+        deadline = time.monotonic() + 2 * _STALLED_SECONDS
+        while self.used + size > self.limits.held_bytes:
+            others = [x for x in self.transfers if x.claim is not claim and x.claim.held]
+            if not others or time.monotonic() > deadline:
+                raise full()
+            self.end_a_stalled_transfer()
+            await asyncio.sleep(_POLL_SECONDS)
+
+    def end_a_stalled_transfer(self) -> None:
+        if stalled := [x for x in self.transfers if x.is_stalled and x.claim.held]:
+            max(stalled, key=lambda transfer: transfer.claim.held).end()
+
+
+class Claim:
+    """One request's part of the room."""
+
+    def __init__(self, room: Room) -> None:
+        self._room, self.held = room, 0
+
+    async def take(self, size: int) -> None:
+        await self._room.clear(size, self)
+        self.take_now(size)
+
+    def take_now(self, size: int) -> None:
+        """For bytes that are in memory already, and so cannot wait."""
+        if self._room.used + size > self._room.limits.held_bytes:
+            self._room.end_a_stalled_transfer()
+            raise full()
+        self._room.used += size
+        self.held += size
+
+    def release(self) -> None:
+        self._room.used -= self.held
+        self.held = 0
+
+    @asynccontextmanager
+    async def transfer(self) -> AsyncIterator["Transfer"]:
+        """For a block that waits on the client. It raises TimeoutError if that is too slow."""
+        async with asyncio.timeout(None) as timeout:
+            transfer = Transfer(self, timeout, self._room.limits)
+            self._room.transfers.add(transfer)
+            try:
+                yield transfer
+            finally:
+                self._room.transfers.remove(transfer)
+
+
+class Transfer:
+    def __init__(self, claim: Claim, timeout: asyncio.Timeout, limits: Limits) -> None:
+        self.claim, self._timeout, self._silence = claim, timeout, limits.silence_seconds
+        self._clock = asyncio.get_running_loop().time
+        self._deadline = self._clock() + limits.transfer_seconds
+        self._progressed, self._bytes_since = self._clock(), 0
+        self.moved(0)
+
+    @property
+    def is_stalled(self) -> bool:
+        return self._clock() - self._progressed > _STALLED_SECONDS
+
+    def moved(self, size: int) -> None:
+        self._bytes_since += size
+        if self._bytes_since >= _PROGRESS_BYTES:
+            self._progressed, self._bytes_since = self._clock(), 0
+        if not self._timeout.expired():
+            self._timeout.reschedule(min(self._deadline, self._clock() + self._silence))
+
+    def end(self) -> None:
+        self._deadline = self._clock()
+        self.moved(0)
 
 
 class PixelBudget:
@@ -78,42 +144,3 @@ class PixelBudget:
             with self._changed:
                 self._free += pixels
                 self._changed.notify()
-
-
-async def read_body(request: Request, limits: Limits, take: Take) -> bytes:
-    """The decompressed body. Room is taken as it arrives, so a declared length reserves none."""
-    _check_size(int(request.headers.get("content-length", 0)), limits)
-    encoding = request.headers.get("content-encoding", "identity").lower()
-    if encoding not in ("identity", "gzip", "deflate"):
-        raise HTTPException(415, "Content-Encoding must be gzip or deflate, or be left out.")
-    inflater = None if encoding == "identity" else zlib.decompressobj(_GZIP_OR_ZLIB)
-    parts, sent, size = [], 0, 0
-    try:
-        async with asyncio.timeout(limits.upload_seconds):
-            async for chunk in request.stream():
-                part = (
-                    inflater.decompress(chunk, limits.body_bytes - size + 1) if inflater else chunk
-                )
-                sent, size = sent + len(chunk), size + len(part)
-                _check_size(max(sent, size), limits)
-                if inflater and inflater.unused_data:
-                    raise zlib.error("data follows the end of the stream")
-                take(len(part))
-                parts.append(part)
-        if inflater and not inflater.eof:
-            raise zlib.error("the stream ends early")
-    except zlib.error as error:
-        raise HTTPException(400, f"The body is not valid {encoding}: {error}.") from None
-    except TimeoutError:
-        message = f"The body did not arrive within {limits.upload_seconds:g} seconds."
-        raise HTTPException(408, message, {"Connection": "close"}) from None
-    return b"".join(parts)
-
-
-def _check_size(size: int, limits: Limits) -> None:
-    if size > limits.body_bytes:
-        raise HTTPException(
-            413,
-            f"The body is over the limit of {limits.body_bytes:,} bytes. "
-            "Send less at a time, or raise --max-body-mb.",
-        )

@@ -1,9 +1,7 @@
 """The Open Inference Protocol v2 over REST, with the binary tensor extension. No I/O here."""
 
-import base64
-import math
-from collections.abc import Callable, Iterator, Sequence
-from itertools import chain, islice
+from collections.abc import Callable, Sequence
+from contextlib import suppress
 from typing import Annotated, Any, Literal, NamedTuple
 
 import msgspec
@@ -14,10 +12,13 @@ from starlette.exceptions import HTTPException
 from offramp.errors import UsageError
 from offramp.predictions import Prediction
 from offramp.server.batching import Upload
+from offramp.server.tensors import PREFIX, read_files, read_pixels
 
 JSON_LENGTH_HEADER = "Inference-Header-Content-Length"
 MODEL_VERSION = "1"
-_PREFIX = 4  # bytes of length before each element of a binary BYTES tensor
+_MOST_OBJECTS = 1000  # in a request's JSON, each of which takes far more memory than text
+_LONGEST_ID = 4096  # the reply repeats it
+_NULL = msgspec.Raw(b"null")
 
 Size = Annotated[int, msgspec.Meta(gt=0, lt=2**31)]
 
@@ -50,23 +51,28 @@ class _Parameters(msgspec.Struct, frozen=True):
     classification: int = 0
 
 
-class _Input(msgspec.Struct):
+class _Parameterised(msgspec.Struct, kw_only=True):
+    parameters: _Parameters | None = None
+
+    @property
+    def given(self) -> _Parameters:
+        return self.parameters or _Parameters()
+
+
+class _Input(_Parameterised):
     name: str
-    shape: Annotated[list[Size], msgspec.Meta(min_length=1, max_length=4)]
+    shape: msgspec.Raw
     datatype: Literal["BYTES", "UINT8"]
-    data: list[Any] | None = None
-    parameters: _Parameters = _Parameters()
+    data: msgspec.Raw = _NULL
 
 
-class _WantedOutput(msgspec.Struct):
+class _WantedOutput(_Parameterised):
     name: str
-    parameters: _Parameters = _Parameters()
 
 
-class _Header(msgspec.Struct):
+class _Header(_Parameterised):
     inputs: list[_Input]
-    id: str | None = None
-    parameters: _Parameters = _Parameters()
+    id: Annotated[str, msgspec.Meta(max_length=_LONGEST_ID)] | None = None
     outputs: list[_WantedOutput] | None = None
 
 
@@ -81,7 +87,7 @@ def model_metadata(name: str) -> dict[str, Any]:
     return {
         "name": name,
         "versions": [MODEL_VERSION],
-        "platform": "offramp_onnx",
+        "platform": "onnx_onnxv1",
         "inputs": [{"name": "image", "datatype": "BYTES", "shape": [-1]}],
         "outputs": [
             {"name": key, "datatype": output.datatype, "shape": [-1] * output.dimensions}
@@ -90,29 +96,56 @@ def model_metadata(name: str) -> dict[str, Any]:
     }
 
 
+def model_config(name: str) -> dict[str, Any]:
+    """The same in the form of Triton's configuration, which its perf_analyzer asks for."""
+    metadata = model_metadata(name)
+
+    def described(tensor: dict[str, Any]) -> dict[str, Any]:
+        datatype = tensor["datatype"].replace("BYTES", "STRING")
+        return {"name": tensor["name"], "data_type": f"TYPE_{datatype}", "dims": tensor["shape"]}
+
+    tensors = {key: list(map(described, metadata[f"{key}s"])) for key in ("input", "output")}
+    return {"name": name, "platform": metadata["platform"], "max_batch_size": 0, **tensors}
+
+
 def parse_request(body: bytes, json_length: str | None, most_images: int) -> Inference:
     """`json_length` is the header that splits the body."""
     try:
         split = len(body) if json_length is None else int(json_length)
         if not 0 <= split <= len(body):
             raise ValueError(f"{JSON_LENGTH_HEADER} must be from 0 to {len(body)}")
+        if body and not split and not body.startswith(b"{"):  # Triton's raw binary request
+            return Inference([body], 1, dict.fromkeys(_OUTPUTS, True), None)
+        split = split or len(body)
+        if body.count(b"{", 0, split) > _MOST_OBJECTS:
+            raise ValueError(f"it has more than {_MOST_OBJECTS} objects")
         header = msgspec.json.decode(memoryview(body)[:split], type=_Header)
+        if [tensor.name for tensor in header.inputs] != ["image"]:
+            raise ValueError("give exactly one input, named 'image'")
+        (tensor,) = header.inputs
+        shape = _shape_of(tensor)
     except (ValueError, msgspec.DecodeError, RecursionError) as error:
         raise UsageError(
             f"This is no inference request ({error}). A plain image goes to /predict."
         ) from None
-    if [tensor.name for tensor in header.inputs] != ["image"]:
-        raise UsageError("Give exactly one input, named 'image'.")
-    (tensor,) = header.inputs
-    if tensor.shape[0] > most_images:
+    if shape[0] > most_images:
         raise HTTPException(413, f"A request holds at most {most_images} images. Split it.")
-    binary, declared = memoryview(body)[split:], tensor.parameters.binary_data_size
-    if (tensor.data is None) == (declared is None):
+    binary, declared = memoryview(body)[split:], tensor.given.binary_data_size
+    if (tensor.data == _NULL) == (declared is None):
         raise UsageError("The input needs either data or the parameter binary_data_size.")
     if len(binary) != (declared or 0):
         raise UsageError(f"{len(binary)} bytes follow the JSON, which declares {declared or 0}.")
-    read = _read_files if tensor.datatype == "BYTES" else _read_pixels
-    return Inference(read(tensor, binary), header.parameters.top_k, _wanted(header), header.id)
+    read = read_files if tensor.datatype == "BYTES" else read_pixels
+    images = read(shape, bytes(tensor.data) if declared is None else binary)
+    return Inference(images, header.given.top_k, _wanted(header), header.id)
+
+
+def _shape_of(tensor: _Input) -> list[int]:
+    with suppress(msgspec.DecodeError):
+        is_short = bytes(tensor.shape).count(b",") < 4
+        if is_short and (shape := msgspec.json.decode(tensor.shape, type=list[Size])):
+            return shape
+    raise ValueError("a shape is one to four positive numbers")
 
 
 def _wanted(header: _Header) -> dict[str, bool]:
@@ -120,64 +153,11 @@ def _wanted(header: _Header) -> dict[str, bool]:
     for output in header.outputs or map(_WantedOutput, _OUTPUTS):
         if output.name not in _OUTPUTS:
             raise UsageError(f"The outputs are {', '.join(_OUTPUTS)}, not {output.name[:80]!r}.")
-        if output.parameters.classification:
+        if output.given.classification:
             raise UsageError("There is no classification extension. Use the parameter top_k.")
-        binary = output.parameters.binary_data
-        wanted[output.name] = header.parameters.binary_data_output if binary is None else binary
+        binary = output.given.binary_data
+        wanted[output.name] = header.given.binary_data_output if binary is None else binary
     return wanted
-
-
-def _read_files(tensor: _Input, binary: memoryview) -> Sequence[Upload]:
-    count = tensor.shape[0]
-    if tensor.shape[1:] not in ([], [1]):
-        raise UsageError(f"A BYTES input has the shape [images], not {tensor.shape}.")
-    if tensor.data is None:
-        files = list(islice(_split_elements(binary), count + 1))
-        if len(files) != count:
-            raise UsageError(f"The binary data does not hold exactly {count} BYTES elements.")
-        return files
-    texts = _flatten(tensor.data, tensor.shape, str)
-    try:
-        return [base64.b64decode(text, validate=True) for text in texts]
-    except ValueError:
-        raise UsageError("In JSON an image is its file in base64, never a path or URL.") from None
-
-
-def _split_elements(binary: memoryview) -> Iterator[bytes]:
-    while binary:
-        end = _PREFIX + int.from_bytes(binary[:_PREFIX], "little")
-        if end > len(binary):
-            raise UsageError("A BYTES element runs past the end of the binary data.")
-        yield bytes(binary[_PREFIX:end])
-        binary = binary[end:]
-
-
-def _read_pixels(tensor: _Input, binary: memoryview) -> Sequence[Upload]:
-    shape = tensor.shape
-    if shape[3:] != [3]:
-        raise UsageError(f"A UINT8 input has the shape [images, height, width, 3], not {shape}.")
-    if tensor.data is not None:
-        values = _flatten(tensor.data, shape, int)
-        if min(values) < 0 or max(values) > 255:
-            raise UsageError("UINT8 values are from 0 to 255.")
-        binary = memoryview(bytes(values))
-    if len(binary) != math.prod(shape):
-        raise UsageError(f"The shape {shape} needs {math.prod(shape)} bytes, not {len(binary)}.")
-    return list(np.frombuffer(binary, np.uint8).reshape(shape))
-
-
-def _flatten(data: list[Any], shape: list[int], kind: type) -> list[Any]:
-    """Row-major elements of data that is flat, or nested as `shape` says."""
-    if len(data) == shape[0] and isinstance(data[0], list):
-        for size in shape[1:]:
-            if not all(isinstance(row, list) and len(row) == size for row in data):
-                raise UsageError(f"The data is not nested as the shape {shape} says.")
-            data = list(chain.from_iterable(data))
-    if len(data) != math.prod(shape) or set(map(type, data)) != {kind}:
-        raise UsageError(
-            f"The shape {shape} needs {math.prod(shape)} elements of type {kind.__name__}."
-        )
-    return data
 
 
 def build_response(
@@ -205,4 +185,4 @@ def _to_binary(array: NDArray[Any]) -> bytes:
     if array.dtype != object:
         return array.tobytes()
     elements = (text.encode() for text in array.flat)
-    return b"".join(len(each).to_bytes(_PREFIX, "little") + each for each in elements)
+    return b"".join(len(each).to_bytes(PREFIX, "little") + each for each in elements)

@@ -10,7 +10,6 @@ import os
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import cache
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -29,7 +28,7 @@ from offramp.devices.executors import (
     Scores,
     StageOutput,
 )
-from offramp.devices.sessions import Session, open_session
+from offramp.devices.sessions import Graph, Session, open_session
 
 log = logging.getLogger(__name__)
 
@@ -91,9 +90,7 @@ class BoundStage:
 class BufferExecutor:
     patience = 8  # a stage that an eighth of the images reach still runs full
 
-    def __init__(
-        self, graphs: Sequence[Path | bytes], device: Device, buckets: Sequence[int]
-    ) -> None:
+    def __init__(self, graphs: Sequence[Graph], device: Device, buckets: Sequence[int]) -> None:
         self._device, self._thread = device, _device_thread(os.getpid())
         self.chains = self._thread.submit(self._open, graphs, sorted(buckets)).result()
 
@@ -104,9 +101,7 @@ class BufferExecutor:
         chain = next(chain for bucket, chain in self.chains.items() if bucket >= len(rows))
         return self._thread.submit(chain[stage].run, rows, earlier).result()
 
-    def _open(
-        self, graphs: Sequence[Path | bytes], buckets: Sequence[int]
-    ) -> dict[int, list[BoundStage]]:
+    def _open(self, graphs: Sequence[Graph], buckets: Sequence[int]) -> dict[int, list[BoundStage]]:
         self._memory = Memory(self._device)
         self._uncapturable: set[int] = set()
         chains: dict[int, list[BoundStage]] = {bucket: [] for bucket in buckets}
@@ -116,7 +111,7 @@ class BufferExecutor:
         return chains
 
     def _open_stage(
-        self, index: int, graph: Path | bytes, bucket: int, shared: dict[Slot, Buffer]
+        self, index: int, graph: Graph, bucket: int, shared: dict[Slot, Buffer]
     ) -> BoundStage:
         """`shared` holds the buffers that the stages before this one offer to it."""
 
