@@ -96,7 +96,7 @@ def check_answers(labels: Integers, answers: Integers, classes: Sequence[str]) -
             f"The model's macro accuracy is {accuracy:.1%}, near the {chance:.1%} of guessing by "
             f"chance. {_WHAT_TO_TRY}"
         )
-        if accuracy + error < chance + min(_AT_CHANCE, chance):
+        if accuracy + 2 * error < chance + min(_AT_CHANCE, chance):
             raise DataError(f"{finding} Nothing was saved.")
         log.warning("%s", finding)
         return

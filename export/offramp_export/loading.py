@@ -2,6 +2,7 @@
 
 import logging
 import os
+import tempfile
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
@@ -14,6 +15,7 @@ from threadpoolctl import threadpool_limits
 from offramp.data.datasets import read_dataset
 from offramp.devices.choosing import choose_device
 from offramp.errors import DataError, UsageError
+from offramp.files import naming_the_disk
 from offramp_calibrate.samples import find_unlabelled
 from offramp_calibrate.soundness import check_for_masks
 from offramp_export.backbones.backbone import Backbone
@@ -71,6 +73,7 @@ def load(
     labelling = Labelling(dataset) if dataset and not options.keep_head else None
 
     with ExitStack() as stack:
+        stack.enter_context(naming_the_disk(Path(tempfile.gettempdir()), "TMPDIR"))
         cache = stack.enter_context(open_cache())
         backbones = open_backbones(specs, options, cache)
         recipes = {

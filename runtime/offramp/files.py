@@ -22,7 +22,8 @@ def naming_the_disk(path: Path, setting: str) -> Iterator[None]:
     except OSError as error:
         named = Path(os.fsdecode(error.filename2 or error.filename or path)).absolute()
         near = path.absolute()
-        is_here = named.is_relative_to(near.parent) or near.is_relative_to(named)
+        is_draft = named.is_relative_to(near.parent) and "offramp-" in str(named)
+        is_here = is_draft or named.is_relative_to(near) or near.is_relative_to(named)
         if error.errno not in _DISK_FAULTS or not is_here:
             raise
         raise DiskError(

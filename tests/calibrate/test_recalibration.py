@@ -139,7 +139,7 @@ def test_a_full_disk_leaves_the_model_whole(model_copy, cli, monkeypatch):
         raise OSError(errno.ENOSPC, "No space left on device")
 
     before = contents(model_copy)
-    monkeypatch.setattr(shutil, "copyfile", full)
+    monkeypatch.setattr(Record, "save", full)
     status, _, messages = cli("calibrate", model_copy, "--alpha", 0.2)
     assert (status, contents(model_copy)) == (1, before)
     assert "No space left" in messages

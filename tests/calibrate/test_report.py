@@ -202,12 +202,12 @@ def test_a_failed_write_keeps_the_results_and_the_old_report(
         raise OSError(errno.ENOSPC, "No space left on device")
 
     path = tmp_path / "report.html"
-    path.write_text("old")
+    path.write_text(old := "<title>model: Offramp evaluation</title>")
     monkeypatch.setattr(Path, "write_text", fill_the_disk)
     status, out, err = cli("evaluate", model_folder, "--data", held_out, "--json", "--report", path)
     assert (status, json.loads(out)["images"]) == (1, 120)
     assert "No space left" in err
-    assert [each.read_text() for each in tmp_path.iterdir()] == ["old"]
+    assert [each.read_text() for each in tmp_path.iterdir()] == [old]
 
 
 def test_only_the_report_needs_the_export_extra(model_folder, held_out, tmp_path):

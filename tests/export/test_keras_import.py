@@ -17,8 +17,8 @@ from offramp_export.backbones.sources import (
     DEFAULT_BACKBONES,
     load_backbone,
     load_backbones,
-    short_name,
 )
+from offramp_export.cache import Cache
 from offramp_export.plan.candidates import smaller_lanes
 
 # isort: split
@@ -374,10 +374,7 @@ def test_unnamed_layers_have_the_same_names_whatever_was_loaded_before(monkeypat
 
 @pytest.mark.slow
 def test_the_default_backbones_bring_their_preprocessing_and_run_small(tmp_path):
-    def store(spec, *_):
-        (tmp_path / short_name(spec)).mkdir(exist_ok=True)
-        return tmp_path / short_name(spec)
-
-    for backbone in load_backbones(DEFAULT_BACKBONES, [None] * len(DEFAULT_BACKBONES), store):
+    cache = Cache(tmp_path)
+    for backbone in load_backbones(DEFAULT_BACKBONES, [None] * len(DEFAULT_BACKBONES), cache):
         assert (backbone.size, backbone.normalisation) == ((224, 224), IMAGENET)
         assert [lane.cuts for lane in smaller_lanes(backbone, 64)] == [backbone.cuts] * 4

@@ -8,7 +8,7 @@ from PIL import Image
 import tiny
 from offramp.devices.choosing import Device
 from offramp.devices.sessions import open_session
-from offramp.images import decoding
+from offramp.format import metadata
 from offramp_export import export
 from offramp_export.lanes import passes
 from offramp_export.lanes.exits import Lane, whole
@@ -28,7 +28,7 @@ def empty_cache(monkeypatch, tmp_path):
 def test_images_are_decoded_once_and_hopeless_exits_see_only_a_sample(
     backbone_file, train, tmp_path, monkeypatch
 ):
-    decoded, seen, read, extract = Counter(), {}, decoding.read_image, Features.extract
+    decoded, seen, read, extract = Counter(), {}, metadata.read_image, Features.extract
 
     def note(features, exits, pictures):
         exits = list(exits)
@@ -36,7 +36,7 @@ def test_images_are_decoded_once_and_hopeless_exits_see_only_a_sample(
         extract(features, exits, pictures)
 
     monkeypatch.setattr(
-        decoding, "read_image", lambda x, *rest: decoded.update([str(x)]) or read(x, *rest)
+        metadata, "read_image", lambda x, *rest: decoded.update([str(x)]) or read(x, *rest)
     )
     monkeypatch.setattr(Features, "extract", note)
     monkeypatch.setattr(screening, "_FIRST_IMAGES", 120)

@@ -106,14 +106,16 @@ def test_every_damaged_file_in_the_cache_is_made_again(run, tmp_path, monkeypatc
         assert run(precision="int8").known_scores == pytest.approx(clean, abs=1e-3)
 
 
-@pytest.mark.parametrize("room", [1000, 10**6])
-def test_a_full_cache_disk_is_named_with_its_setting(run, tmp_path, monkeypatch, room):
-    """The first limit stops the decoded pixels, and the second a shard of unpooled features."""
+@pytest.mark.parametrize(
+    ("room", "setting"), [(1000, "TMPDIR"), (300_000, "OFFRAMP_CACHE"), (10**6, "OFFRAMP_CACHE")]
+)
+def test_a_full_disk_is_named_with_its_setting(run, tmp_path, monkeypatch, room, setting):
+    """These limits stop the folded backbone, the decoded pixels, and unpooled features."""
     monkeypatch.setenv("OFFRAMP_CACHE", str(tmp_path / "cache"))
     before = resource.getrlimit(resource.RLIMIT_FSIZE)
     resource.setrlimit(resource.RLIMIT_FSIZE, (room, before[1]))
     try:
-        with pytest.raises(DiskError, match=r"cache: File too large.*OFFRAMP_CACHE"):
+        with pytest.raises(DiskError, match=f"Cannot write .*/.*set {setting}"):
             run(rule="cdl", exits="stem,last")
     finally:
         resource.setrlimit(resource.RLIMIT_FSIZE, before)

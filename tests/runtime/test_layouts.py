@@ -81,9 +81,7 @@ SUBMISSION = {"sample_submission.csv": "id,label\n1,a\n2,a\n", "test.csv": "id\n
         ({"train.txt": "1.jpg a\n2.jpg b\n", "classes.txt": "a\nb\n"}, "."),
         ({"meta/train.txt": "1.jpg a\n2.jpg\tb\n"}, "meta/train.txt"),
         (
-            {
-                "all.csv": "path,label,split\ntrain/1.jpg,a,train\ntrain/2.jpg,b,train\ntest/1.jpg,a,test"
-            },
+            {"all.csv": "id,label,split\n1,a,train\n2,b,train\n1,b,test"},
             "all.csv",
         ),
     ],

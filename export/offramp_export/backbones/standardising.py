@@ -11,7 +11,7 @@ import onnxruntime
 from google.protobuf.message import EncodeError
 from onnx import version_converter
 
-from offramp.errors import BackboneError
+from offramp.errors import BackboneError, DiskError
 from offramp_export.backbones.fusing import fuse
 from offramp_export.graph.building import IR_VERSION, OPSET, typed, with_outputs
 from offramp_export.graph.image_input import ImageInput
@@ -106,6 +106,10 @@ def _fold(model: ir.Model) -> ir.Model:
         except EncodeError as error:
             raise BackboneError("Backbones of more than 2 GB are not supported.") from error
         except Exception as error:  # ONNX Runtime's errors share no narrower base
+            if "serialization failed" in str(error):  # all that it says of a full disk
+                raise DiskError(
+                    f"Cannot write to {scratch}. Free some space, or set TMPDIR to another place."
+                ) from error
             raise BackboneError(
                 f"ONNX Runtime {onnxruntime.__version__} cannot open the backbone, of opset "
                 f"{_opset(model)}: {str(error).strip()}\n"

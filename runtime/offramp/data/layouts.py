@@ -13,6 +13,7 @@ from offramp.data.tables import ARCHIVE_SUFFIXES, LIST_SUFFIXES
 from offramp.data.walking import Walker, is_folder, one_spelling
 from offramp.errors import DataError, name_some
 from offramp.format.folder import stage_path
+from offramp.images.reading import is_image_file
 
 logger = logging.getLogger(__name__)
 
@@ -222,4 +223,5 @@ def _list_files(folder: Path) -> list[Path]:
     files = sorted(path for path in paths if path.is_file() and not path.name.startswith("."))
     files = [file for file in files if "submission" not in file.name.lower()]
     texts = [file for file in files if file.suffix.lower() == ".txt"]
-    return files if len(texts) <= _MOST_TEXTS else sorted({*files} - {*texts})
+    others = texts if len(texts) > _MOST_TEXTS else filter(is_image_file, texts)
+    return sorted({*files} - {*others})

@@ -49,12 +49,13 @@ def read_list(file: Path, purpose: Purpose, walker: Walker) -> list[Row]:
         if path is None:
             raise DataError("nothing in it is named 'path' or 'file_name'")
         label_of, records = _label_reader(table), []
-        for line, cells in (rows := _of_split(table, purpose)):
+        split, rows = _of_split(table, purpose)
+        for line, cells in rows:
             name = _checked(cells[path], line, "path")
             member = None if group is None else cells[group]
             if label := label_of(line, cells):
                 records.append((name, label, _checked(member, line, "group") if member else None))
-        paths = locate([name for name, *_ in records], file, walker)
+        paths = locate([name for name, *_ in records], file, split, walker)
     except (DataError, csv.Error) as error:
         kind = NoLabels if isinstance(error, NoLabels) else DataError
         raise kind(f"{file}: {error}.") from None
@@ -102,7 +103,7 @@ def _checked(cell: str, line: int, role: str) -> str:
     return cell
 
 
-def _of_split(table: Table, purpose: Purpose) -> list[tuple[int, list[str]]]:
+def _of_split(table: Table, purpose: Purpose) -> tuple[str | None, list[tuple[int, list[str]]]]:
     for column in _matching(table.header, "split"):
         splits = {name: split_of(name) for name in {cells[column] for _, cells in table.rows}}
         if len(present := set(splits.values())) > 1 and None not in present:
@@ -110,8 +111,8 @@ def _of_split(table: Table, purpose: Purpose) -> list[tuple[int, list[str]]]:
             if not (chosen := next((split for split in wanted if split in present), None)):
                 raise DataError(f"its column {table.header[column]!r} has no {wanted[0]} rows")
             logger.info("Reading the %s rows of the list.", chosen)
-            return [row for row in table.rows if splits[row[1][column]] == chosen]
-    return table.rows
+            return chosen, [row for row in table.rows if splits[row[1][column]] == chosen]
+    return None, table.rows
 
 
 def _label_reader(table: Table) -> LabelOf:

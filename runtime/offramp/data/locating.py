@@ -21,7 +21,7 @@ class _Completion(NamedTuple):
     suffix: str
 
 
-def locate(cells: list[str], file: Path, walker: Walker) -> list[Path]:
+def locate(cells: list[str], file: Path, split: str | None, walker: Walker) -> list[Path]:
     """Resolve paths against the list's folder. One that leads nowhere stays as it was written."""
     folder = file.parent
     names = [cell.replace("\\", "/") for cell in cells]
@@ -33,7 +33,7 @@ def locate(cells: list[str], file: Path, walker: Walker) -> list[Path]:
         return paths
     if folder.name.lower() in _FOLDERS_OF_LISTS:
         folder = folder.parent
-    found = _completed(names, folder, split_of(file.stem) or "train", walker)
+    found = _completed(names, folder, split or split_of(file.stem) or "train", walker)
     return [found.get(name, path) for name, path in zip(names, paths, strict=True)]
 
 

@@ -199,10 +199,13 @@ async def _file_in_form(request: Request, body: bytes) -> bytes:
     async def replay() -> Message:
         return {"type": "http.request", "body": body}
 
-    async with Request(request.scope, replay).form(max_files=1) as form:
-        for _, field in form.multi_items():
-            if isinstance(field, UploadFile):
-                return await field.read()
+    try:
+        async with Request(request.scope, replay).form(max_files=1) as form:
+            for _, field in form.multi_items():
+                if isinstance(field, UploadFile):
+                    return await field.read()
+    except ValueError as error:  # the parser's own, which older Starlettes let through
+        raise UsageError(f"The body is not valid multipart data: {error}") from None
     raise UsageError("The form holds no file. With curl, write -F image=@FILE.")
 
 
