@@ -121,6 +121,7 @@ def test_a_list_that_only_numbers_the_folders_leaves_their_names(tmp_path):
         (flat("x") | {"l.csv": "id,class,target\n1,a,b\n"}, ".", "either 'class' or 'target'"),
         (flat("x") | {"l.csv": "id,age,sex\n1,50,f\n"}, "l.csv", r"\(id, age, sex\)"),
         (flat("x") | {"l.csv": "id,a,b\n1,1,1\n"}, "l.csv", "line 2 marks both 'a' and 'b'"),
+        (flat("x") | {"l.csv": "id,a,b\n1,0,1\n2,n/a,0\n"}, "l.csv", "line 3 has 'n/a' under 'a'"),
         (flat("x") | {"l.csv": "filename,class,xmin\n1.jpg,a,3\n"}, "l.csv", "boxes"),
         (flat("x") | {"l.csv": "id,label\n1,a\n", "m.csv": "id,label\n1,b\n"}, ".", "Both"),
         ({"l.jsonl": '{"image": "1.jpg", "labels": [1, 2]}'}, "l.jsonl", "several labels"),

@@ -132,9 +132,14 @@ def _label_reader(table: Table) -> LabelOf:
         if table.rows[1:] and not any(cells[label] for _, cells in table.rows):
             raise NoLabels(f"its column {header[label]!r} is empty")
         return lambda line, cells: _one_label(_checked(cells[label], line, "label"), line)
-    if others and all(cells[x].lower() in _MARKS for _, cells in table.rows for x in others):
-        return lambda line, cells: _marked({header[x]: cells[x] for x in others}, line)
+    marking = [x for x in others if _holds_marks([cells[x].lower() for _, cells in table.rows])]
+    if marking[1:] and len(others) - len(marking) < len(marking):
+        return lambda line, cells: _marked({header[x]: cells[x] for x in marking}, line)
     raise NoLabels(f"none of its columns ({', '.join(header)}) is named 'label'; rename one")
+
+
+def _holds_marks(cells: Sequence[str]) -> bool:
+    return 2 * sum(cell in _MARKS for cell in cells) >= len(cells) and (any(cells) or not cells)
 
 
 def _one_label(cell: str, line: int) -> str:
@@ -145,6 +150,8 @@ def _one_label(cell: str, line: int) -> str:
 
 def _marked(marks: dict[str, str], line: int) -> str | None:
     """The class of a row with a column for each. Roboflow adds one for images that have none."""
+    if odd := [name for name, mark in marks.items() if mark.lower() not in _MARKS]:
+        raise DataError(f"line {line} has {marks[odd[0]]!r} under {odd[0]!r}, where 0 or 1 belongs")
     names = [name for name, mark in marks.items() if _MARKS[mark.lower()] and name != "Unlabeled"]
     if names[1:]:
         raise DataError(
