@@ -11,7 +11,9 @@ ARGS ?=
 BIN := .venv/bin
 INSTALL := $(BIN)/uv pip install --quiet --python $(BIN)/python --constraint constraints.txt
 COMMA := ,
-EXPORT_EXTRAS := export$(if $(filter %.onnx,$(BACKBONE)),,$(COMMA)tensorflow)
+IN_PYTORCH := timm:% transformers:%
+EXPORT_EXTRAS := export$(if $(filter %.onnx $(IN_PYTORCH),$(BACKBONE)),,$(COMMA)tensorflow)
+EXPORT_EXTRAS := $(EXPORT_EXTRAS)$(if $(filter $(IN_PYTORCH),$(BACKBONE) $(ARGS)),$(COMMA)torch)
 export ORT_DISABLE_TELEMETRY ?= 1
 
 .PHONY: export test test-slow lint dev bench headline paper peers pins

@@ -19,8 +19,8 @@ from PIL import Image
 
 from benchmarks.backbones import DEFAULT_SET, backbone_file, backbone_specs
 from benchmarks.cases import Workshop, workshop_options
+from benchmarks.classifiers import classifier, stock_head
 from benchmarks.headline import CASES
-from benchmarks.keep_head import classifier, stock_head
 from benchmarks.peers import onnx_runtime, race
 from benchmarks.splits import write_list
 from offramp.data.datasets import Dataset, read_dataset

@@ -60,7 +60,7 @@ def measure(
             pictures = job.networks.pixels.read(test)
             labels = class_numbers([picture.label for picture in pictures], job.task.classes)
             result["reference"] = macro_accuracy(labels, reference_answers(plan, pictures))
-        peers = _whole_network(job)
+        peers = whole_network(job)
     models = {"Offramp": folder} | ({"beside": beside} if beside else {})
     result |= _race(
         {x: offramp.load(path, "cpu") for x, path in models.items()}, peers, shuffled(test)
@@ -69,7 +69,7 @@ def measure(
     return result
 
 
-def _whole_network(job: Job) -> dict[str, Classify]:
+def whole_network(job: Job) -> dict[str, Classify]:
     """The one backbone or, of several, ResNet-50."""
     named = (each for each in job.backbones if short_name(each.name) == "resnet50")
     last = whole(Lane.native(next(named, job.backbones[-1])), "global-average")

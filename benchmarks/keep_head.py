@@ -1,127 +1,143 @@
-"""--keep-head with no labels: the answers that change, and the speed, for two ResNet-50s.
+"""--keep-head on three uses of ResNet-50: what it loses, and its speed on the real chain.
 
-Thirty images a class train the softmax head that a user would bring. The others are shuffled: half
-are the unlabelled production images, and half stay unseen.
+    labelled    with a head of its own, labels, and MobileNetV4-small before it
+    unlabelled  the same without labels
+    stock       timm's, with 1,000 classes, against timm's own pipeline; it needs the torch extra
+
+Twenty images a class train that head. Of the rest, the export is given two thirds, and at most 30.
+Up to 20 others are unseen.
 """
 
-import tempfile
+from collections import Counter
 from collections.abc import Sequence
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from typing import Any
 
 import click
 import numpy as np
-import onnx_ir as ir
-from huggingface_hub import hf_hub_download
-from safetensors.numpy import load_file
+from PIL import Image
 from sklearn.linear_model import LogisticRegression
 
 import offramp
-from benchmarks.backbones import PRESETS, backbone_file
-from benchmarks.cases import Workshop, workshop_options
-from benchmarks.headline import CASES
-from benchmarks.peers import PEER_IMAGES, Pixels, onnx_runtime, race
-from benchmarks.splits import shuffled
-from offramp.devices.choosing import choose_device
-from offramp.devices.executors import IMAGE
-from offramp.devices.sessions import open_session
-from offramp.format.metadata import Recipe
-from offramp.images.reading import read_image
-from offramp.progress import track
-from offramp_calibrate.evidence import Floats, Integers
-from offramp_export import export
-from offramp_export.graph.building import Builder, input_value, typed
-from offramp_export.graph.walking import name_of, serialised
+from benchmarks.backbones import MOBILENET_V4, backbone_file
+from benchmarks.cases import Case, Workshop, split_option, workshop_options
+from benchmarks.classifiers import classifier
+from benchmarks.headline import whole_network
+from benchmarks.peers import PEER_IMAGES, race
+from benchmarks.results import Result
+from benchmarks.splits import shuffled, split, write_list
+from offramp.data.datasets import Dataset
+from offramp.terminal import print_table
+from offramp_calibrate.evaluation import macro_accuracy
+from offramp_calibrate.evidence import Integers
+from offramp_calibrate.publishing import publishing
+from offramp_calibrate.samples import class_numbers
 from offramp_export.lanes.exits import Lane, whole
-from offramp_export.lanes.linear import affine
-from offramp_export.plan.job import Job
+from offramp_export.options import Options
+from offramp_export.pipeline import make_plan, open_job
+from offramp_export.write.folder import write_model
 
-Dense = tuple[Floats, Floats]
-
-
-def classifier(backbone: Path, heads: Sequence[Dense], recipe: Recipe | None) -> bytes:
-    """The backbone with softmax heads. Given a recipe, it takes pixels."""
-    source = ir.load(backbone)
-    graph = Builder(source)
-    inputs = graph.source_inputs
-    if recipe:
-        inputs = [input_value(IMAGE, np.uint8, [1, *recipe.size, 3])]
-        centred = graph.op("Sub", graph.cast(inputs[0], np.float32), graph.constant(recipe.mean))
-        scaled = graph.op("Div", centred, graph.constant(recipe.std))
-        graph.replace(name_of(source.graph.inputs[0]), scaled)
-    last = graph[name_of(source.graph.outputs[0])]
-    average = graph.op("ReduceMean", last, graph.integers(1, 2), keepdims=0)
-    outputs = (graph.op("Softmax", affine(graph, average, *head)) for head in heads)
-    model = graph.model(inputs, [typed(x, np.float32, ["batch", "classes"]) for x in outputs])
-    model.metadata_props.update(source.metadata_props)
-    return serialised(model)
+USES = ("labelled", "unlabelled", "stock")
+_STOCK, _HEAD = "resnet50.a1_in1k", Case("caltech", 20, "resnet50")
+_MOST_GIVEN, _MOST_UNSEEN = 30, 20
 
 
-def trained_head(job: Job) -> Dense:
-    averages = job.features.of(
-        whole(Lane.native(job.backbones[0]), "global-average"), job.split.pictures
+def measure(shop: Workshop, use: str, seed: int) -> Result:
+    name, folder = f"keep-head-{use}", shop.work / f"keep-head-{use}-{seed}"
+    given, unseen = _images(shop, seed)
+    specs: list[str | Path] = [f"timm:{_STOCK}"]
+    settings: dict[str, Any] = {}
+    if use != "stock":
+        specs = [backbone_file(MOBILENET_V4, shop.work), _own_classifier(shop, seed)]
+        settings = {"fit": "squash", "preprocess": "imagenet"}
+    data = write_list(given, folder.with_suffix(".train.csv"))
+    if use != "labelled":  # one label for all is as good as none
+        write_list(Dataset(given.paths, ["-"] * len(given.paths), given.groups), data)
+
+    with open_job(specs, data, Options(keep_head=True, device="cpu", **settings)) as job:
+        plan = make_plan(job)
+        with publishing(folder) as draft:
+            write_model(draft, plan)
+        peers = whole_network(job)
+        if use == "stock":
+            own = _timms_answers(unseen.paths)
+        else:
+            pictures = job.networks.pixels.read(unseen)
+            unseen = Dataset([x.path for x in pictures], [str(x.label) for x in pictures], [])
+            own = job.features.of(plan.choice.reference, pictures).argmax(axis=1)
+
+    model = offramp.load(folder, "cpu")
+    images = [model.recipe.read(path) for path in unseen.paths]
+    entrants = {key: (peer, images[:PEER_IMAGES]) for key, peer in peers.items()}
+    times, given_answers = race(
+        {"Offramp": (lambda x: model.describe(next(model.answers([{0: x}]))), images), **entrants}
     )
-    fitted = LogisticRegression(max_iter=1000).fit(averages, job.split.labels)
-    return fitted.coef_, fitted.intercept_
+    answers = class_numbers([each.label for each in given_answers["Offramp"]], model.classes)
+    exits = np.array([each.exit for each in given_answers["Offramp"]])
+    result: Result = {
+        "changed": float(np.mean(answers != own)),
+        "ms": times,
+        "images": [len(given.paths), len(images)],
+        "plan": [f"{stage.exit} ({stage.precision})" for stage in model.stages],
+        "shares": [round(float(np.mean(exits == stage.stage)), 3) for stage in model.stages],
+    }
+    if use != "stock":
+        labels = class_numbers(unseen.labels, given.classes)
+        result["macro"] = [macro_accuracy(labels, each) for each in (answers, own)]
+    shop.results.put(name, seed, result)
+    return result
 
 
-def stock_head() -> Dense:
-    weights = load_file(
-        hf_hub_download(PRESETS["resnet50"].removeprefix("hf://"), "model.safetensors")
+def _images(shop: Workshop, seed: int) -> tuple[Dataset, Dataset]:
+    rest = shop.split(_HEAD, seed)[1]
+    each = {name: min(_MOST_GIVEN, 2 * count // 3) for name, count in Counter(rest.labels).items()}
+    given, others = split(rest, each, seed)
+    return given, shuffled(split(others, _MOST_UNSEEN, seed)[0])
+
+
+def _own_classifier(shop: Workshop, seed: int) -> Path:
+    path = shop.work / f"own-{seed}" / "resnet50.onnx"
+    if not path.exists():
+        with shop.open(_HEAD, seed, "own") as (job, _):
+            last = whole(Lane.native(job.backbones[0]), "global-average")
+            averages = job.features.of(last, job.split.pictures)
+            fitted = LogisticRegression(max_iter=1000).fit(averages, job.split.labels)
+        head = fitted.coef_, fitted.intercept_
+        path.parent.mkdir(exist_ok=True)
+        path.write_bytes(classifier(backbone_file("resnet50", shop.work), [head], None))
+    return path
+
+
+def _timms_answers(paths: Sequence[Path]) -> Integers:
+    import timm
+    import torch
+
+    network = timm.create_model(_STOCK, pretrained=True).eval()
+    transform = timm.data.create_transform(**timm.data.resolve_model_data_config(network))
+    with torch.inference_mode():
+        tensors = (transform(Image.open(path).convert("RGB")) for path in paths)
+        return np.array([int(network(tensor[None]).argmax()) for tensor in tensors])
+
+
+def _summary(use: str, results: Sequence[Result]) -> list[str]:
+    macros = np.mean([each.get("macro", [np.nan] * 2) for each in results], axis=0)
+    changed = np.mean([each["changed"] for each in results])
+    ratios = (
+        np.mean([each["ms"][peer] / each["ms"]["Offramp"] for each in results])
+        for peer in ("ORT FP32", "ORT INT8")
     )
-    return weights["fc.weight"], weights["fc.bias"]
-
-
-def own_answers(graph: bytes, images: Sequence[Pixels]) -> Integers:
-    """Heads × images."""
-    session = open_session(graph, choose_device("cpu", threads=1))
-
-    def answers(image: Pixels) -> list[int]:
-        return [output.argmax() for output in session.run(None, {IMAGE: image[np.newaxis]})]
-
-    with ThreadPoolExecutor(choose_device("cpu").threads) as pool:
-        return np.transpose(list(track(pool.map(answers, images), "Classifying", len(images))))
-
-
-def measure(shop: Workshop) -> None:
-    work, backbone = shop.work, backbone_file("resnet50", shop.work)
-    with shop.open(CASES["resnet50"], 0, "resnet50") as (job, rest):
-        heads, recipe = (
-            {"own": trained_head(job), "stock": stock_head()},
-            job.networks.recipes[job.backbones[0]],
-        )
-    paths = shuffled(rest).paths
-    production, unseen = paths[::2], [read_image(path, recipe.size) for path in paths[1::2]]
-    truths = own_answers(classifier(backbone, list(heads.values()), recipe), unseen)
-    for (name, head), truth in zip(heads.items(), truths, strict=True):
-        file, folder = work / f"resnet50-{name}.onnx", work / f"keep-head-{name}"
-        file.write_bytes(classifier(backbone, [head], None))
-        with tempfile.TemporaryDirectory() as links:
-            for number, path in enumerate(production):
-                Path(links, f"{number}{path.suffix}").symlink_to(path.absolute())
-            stages = export(file, None, folder, keep_head=True, unlabelled=links, device="cpu")
-        peers = onnx_runtime(classifier(backbone, [head], recipe), "ORT FP32")
-        entrants = {key: (peer, unseen[:PEER_IMAGES]) for key, peer in peers.items()}
-        times, answers = race(
-            {"Offramp": (offramp.load(folder, "cpu").predict, unseen), **entrants}
-        )
-        given, exits = np.array([(int(p.label), p.exit) for p in answers["Offramp"]]).T
-        result = {
-            "changed": float(np.mean(given != truth)),
-            "speed_up": times["ORT FP32"] / times["Offramp"],
-            "ms": times,
-            "unlabelled": len(production),
-            "unseen": len(unseen),
-            "plan": [f"{stage.exit} ({stage.precision})" for stage in stages],
-            "shares": [round(float(np.mean(exits == stage.stage)), 3) for stage in stages],
-        }
-        shop.results.put(folder.name, 0, result)
+    shares = ("-" if np.isnan(share) else f"{share:.2%}" for share in (changed, *macros))
+    return [use, *shares, *(f"{ratio:.2f}×" for ratio in ratios)]
 
 
 @click.command(help=__doc__)
+@click.argument("uses", nargs=-1, type=click.Choice(USES))
+@split_option
 @workshop_options
-def main(work: Path, **data: str | None) -> None:
-    measure(Workshop(work, data))
+def main(uses: tuple[str, ...], seeds: tuple[int, ...], work: Path, **data: str | None) -> None:
+    shop = Workshop(work, data)
+    rows = [_summary(use, [measure(shop, use, seed) for seed in seeds]) for use in uses or USES]
+    print_table(["use", "changed", "macro", "the classifier's", "× ORT FP32", "× ORT INT8"], rows)
 
 
 if __name__ == "__main__":

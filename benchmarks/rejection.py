@@ -8,8 +8,8 @@ import numpy as np
 import offramp
 from benchmarks.backbones import backbone_file
 from benchmarks.cases import Workshop, split_option, workshop_options
+from benchmarks.classifiers import classifier, stock_head
 from benchmarks.headline import CASES
-from benchmarks.keep_head import classifier, stock_head
 from benchmarks.peers import PEER_IMAGES, onnx_runtime, race
 from benchmarks.results import Result
 from benchmarks.splits import of_classes, shuffled, some_classes, write_list

@@ -39,7 +39,7 @@ class Fixtures:
     @cached_property
     def stock_model(self) -> Path:
         """Of 1,000 classes."""
-        return self._made("keep-head-stock", lambda _: keep_head.measure(self.shop))
+        return self._made("keep-head-stock-0", lambda _: keep_head.measure(self.shop, "stock", 0))
 
     @cached_property
     def test(self) -> Dataset:

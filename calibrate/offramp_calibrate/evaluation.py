@@ -83,7 +83,7 @@ def evaluate(model: Model, dataset: Dataset) -> Evaluation:
                 pictures.append(Picture.of(dataset.paths[row], pixels))
                 yield pixels
 
-    predictions = list(model.predict_many(readable()))
+    predictions = list(model.predict_decoded(readable()))
     known = labels[rows] != UNKNOWN
     if not known.any():
         raise DataError("None of the images could be read.")

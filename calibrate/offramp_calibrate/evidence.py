@@ -103,6 +103,12 @@ class Evidence:
         """
         return np.asarray((self.labels != UNKNOWN) & ~np.asarray(self.altered))
 
+    @property
+    def reference_accuracy(self) -> float:
+        """On the export's labelled images."""
+        known = (self.labels != UNKNOWN) & (self.reference != UNKNOWN)
+        return float(np.mean((self.reference == self.labels)[known]))
+
     @classmethod
     def of_reference(
         cls, labels: Integers, groups: Integers, scores: Floats, mimics_classifier: bool = False

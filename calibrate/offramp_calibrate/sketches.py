@@ -11,7 +11,7 @@ from offramp_calibrate.evidence import Floats, Mask
 BITS = 256
 SAME_FRAME = 0.3  # of the usual distance between sketches
 
-_RESAVED = 0.25  # of a picture's mean distance to others
+_UNRELATED_RANK, _STANDS_OUT, _ALL_BUT_SAME = 5, 0.5, 0.08
 _SIDE, _ROWS = 48, 1024
 # The longest waves, from long to short. Those along an axis mostly come from the picture's edges.
 _WAVES = np.array(
@@ -51,9 +51,16 @@ def unit_vectors(sketches: Sketches) -> Floats:
 
 
 def are_among(sketches: Sketches, known: Sketches) -> Mask:
-    """Which pictures are known ones that were saved again, resized or slightly changed."""
+    """Which pictures are known ones that were saved again, resized or slightly changed.
+
+    The nearest known one must stand out from the next few, as parts on a belt all look alike, or
+    else be all but the same.
+    """
     found, others = np.zeros(len(sketches), bool), unit_vectors(known).T
+    ranks = [0, min(_UNRELATED_RANK, len(known) // 2)]
     for start in range(0, len(sketches) if len(known) else 0, _ROWS):
         distances = 1 - unit_vectors(sketches[start : start + _ROWS]) @ others
-        found[start : start + _ROWS] = distances.min(axis=1) < _RESAVED * distances.mean(axis=1)
+        nearest, unrelated = np.partition(distances, ranks)[:, ranks].T
+        limits = np.maximum(_STANDS_OUT * unrelated, _ALL_BUT_SAME * distances.mean(axis=1))
+        found[start : start + _ROWS] = nearest < limits
     return found

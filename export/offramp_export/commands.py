@@ -21,8 +21,9 @@ _backbone = click.option(
     "backbones",
     multiple=True,
     metavar="SPEC",
-    help="An .onnx, .keras or .h5 file, a SavedModel, keras:APPLICATION or hf://OWNER/PRESET. "
-    "Repeat it to mix several.  [default: a set of small and strong ones]",
+    help="An .onnx, .keras or .h5 file, a SavedModel, timm:NAME, transformers:REPO, "
+    "keras:APPLICATION or hf://OWNER/PRESET. Repeat it to mix several.  "
+    "[default: a set of small and strong ones]",
 )
 
 
@@ -71,7 +72,7 @@ def _numbers(text: str) -> list[float]:
 @click.option("--learning-rate", default=Options.learning_rate, help="Of SGD, in those epochs.")
 @click.option("--min-size", default=Options.min_size, help="The smallest input side to try.")
 @click.option("--seed", default=Options.seed, help="For folds and samples.")
-@click.option("--keep-head", is_flag=True, help="Reproduce the backbone's own classifier.")
+@click.option("--keep-head", is_flag=True, help="Keep the last backbone's own classifier.")
 @click.option("--classes", metavar="FILE", help="Its class names, one a line.")
 @_each(
     "--preprocess",
@@ -86,7 +87,9 @@ def _numbers(text: str) -> list[float]:
     type=click.Choice(CHOICES["channel_order"]),
     help="The order that the backbone takes.  [default: the preprocessing's]",
 )
-@_choice("fit", "How a picture takes the input's shape.")
+@_choice("fit", "How a picture takes the input's shape.  [default: squash, or a kept classifier's]")
+@click.option("--crop-fraction", type=float, help="0.875 resizes to 256 px and crops 224.")
+@_choice("interpolation", "Of that resizing.  [default: bicubic, or a kept classifier's]")
 @click.option(
     "--white",
     type=float,

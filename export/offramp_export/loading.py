@@ -6,8 +6,8 @@ import tempfile
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
-from itertools import product
 from pathlib import Path
+from typing import Any
 
 from msgspec import structs
 from threadpoolctl import threadpool_limits
@@ -19,8 +19,9 @@ from offramp.files import naming_the_disk
 from offramp_calibrate.samples import find_unlabelled
 from offramp_calibrate.soundness import check_for_masks
 from offramp_export.backbones.backbone import Backbone
-from offramp_export.backbones.preprocessing import at_one_size, make_recipe
+from offramp_export.backbones.preprocessing import at_one_size, framing_for, make_recipe
 from offramp_export.backbones.sources import DEFAULT_BACKBONES, load_backbones, tuner_for
+from offramp_export.backbones.specs import as_spec
 from offramp_export.cache import Cache, open_cache
 from offramp_export.lanes.exits import Exit
 from offramp_export.lanes.features import Features
@@ -30,8 +31,9 @@ from offramp_export.lanes.pixels import open_pixel_store
 from offramp_export.options import Options, parse_size
 from offramp_export.plan.candidates import spaced_exits
 from offramp_export.plan.job import Job
+from offramp_export.plan.keeping import kept_classifier
 from offramp_export.plan.split import Split
-from offramp_export.plan.task import Imitation, Labelling, Task
+from offramp_export.plan.task import Labelling, Task
 from offramp_export.targets import check_same_networks, open_profile, target_device
 from offramp_export.white import settle_white
 
@@ -41,15 +43,16 @@ _MOST_UNPOOLED_BYTES = 2e9
 _PREPROCESSING = ("preprocess", "mean", "std", "channel_order")
 
 Location = str | os.PathLike[str]
-Backbones = Location | Sequence[Location] | None
+Backbones = Any
+"""A spec, a torch.nn.Module or a keras.Model; a list of those; or None for the default set."""
 
 
 def specs_of(backbones: Backbones, options: Options) -> list[str]:
-    if isinstance(backbones, str | os.PathLike):
-        return [os.fspath(backbones)]
+    if backbones is not None and not isinstance(backbones, list | tuple):
+        return [as_spec(backbones)]
     if not backbones and (options.keep_head or options.fine_tune or options.method == "paper"):
         raise UsageError("--keep-head, --fine-tune and --method paper need a --backbone.")
-    return [os.fspath(spec) for spec in backbones or DEFAULT_BACKBONES]
+    return list(map(as_spec, backbones or DEFAULT_BACKBONES))
 
 
 def open_backbones(specs: Sequence[str], options: Options, cache: Cache) -> list[Backbone]:
@@ -77,16 +80,21 @@ def load(
         cache = stack.enter_context(open_cache())
         backbones = open_backbones(specs, options, cache)
         recipes = {
-            backbone: make_recipe(backbone, preset, mean, std, order, options.fit)
+            backbone: make_recipe(backbone, preset, mean, std, order)
             for backbone, preset, mean, std, order in zip(backbones, *preprocessing, strict=True)
         }
-        task = labelling or Imitation(dataset, backbones[-1], options.classes)
+        task = labelling or kept_classifier(dataset, backbones[-1], options.classes)
+        classifier = task.classifier.backbone if task.classifier else None
+        framing = framing_for(classifier, options.fit, options.crop_fraction, options.interpolation)
+        if classifier:
+            log.info("Pictures reach your classifier by: %s.", framing)
         named = named_exits(backbones, task, options)
         backbones = [x for x in backbones if not named or any(y.backbone is x for y in named)]
         _check_sizes(backbones, task)
         paths = [*(dataset.paths if dataset else ()), *unlabelled]
         white = options.white or settle_white(paths, here.threads)
-        recipes = at_one_size({x: structs.replace(recipes[x], white=white) for x in backbones})
+        on_host = {"white": white, **framing._asdict()}
+        recipes = at_one_size({x: structs.replace(recipes[x], **on_host) for x in backbones})
         if profile:
             check_same_networks(profile, backbones)
         unbatchable = [backbone.name for backbone in backbones if not backbone.batchable]
@@ -128,8 +136,10 @@ def _check_combination(specs: Sequence[str], data: Location | None, options: Opt
 
 def _check_sizes(backbones: Sequence[Backbone], task: Task) -> None:
     """An image that was decoded larger would reach a kept classifier with other pixels."""
-    for exit, backbone in product(task.given, backbones):
-        (height, width), size = exit.lane.size, backbone.size
+    if not task.classifier:
+        return
+    for backbone in backbones:
+        (height, width), size = task.classifier.lane.size, backbone.size
         if size[0] > height or size[1] > width:
             raise UsageError(
                 f"{backbone.name} takes larger images than your classifier, whose answers would "

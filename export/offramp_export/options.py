@@ -10,13 +10,13 @@ from typing import Any, NamedTuple, get_args
 import numpy as np
 
 from offramp.errors import UsageError
-from offramp.images.pixels import Fit
+from offramp.images.framing import Fit, Interpolation
 from offramp_calibrate.classifiers import HEADS, LS_SVM
 from offramp_calibrate.rules import RULES
 from offramp_calibrate.scaling import SCALINGS
 from offramp_calibrate.settings import check_alpha
-from offramp_export.backbones.backbone import is_named
 from offramp_export.backbones.preprocessing import PRESETS
+from offramp_export.backbones.specs import is_named
 from offramp_export.backbones.tuning import Schedule
 from offramp_export.lanes.pooling import CHOSEN_POOLINGS
 from offramp_export.plan.request import Request
@@ -47,6 +47,7 @@ CHOICES: dict[str, Sequence[str]] = {
     "preprocess": list(PRESETS),
     "channel_order": ["rgb", "bgr"],
     "fit": get_args(Fit),
+    "interpolation": get_args(Interpolation),
 }
 
 
@@ -85,7 +86,9 @@ class Options:
     std: Sequence[float] | list[Sequence[float]] | None = None
     channel_order: str | list[str] | None = None
     input_size: SizeSpec | list[SizeSpec] | None = None
-    fit: Fit = "squash"
+    fit: Fit | None = None
+    crop_fraction: float | None = None
+    interpolation: Interpolation | None = None
     white: float | None = None
 
     device: str = "auto"
@@ -118,6 +121,10 @@ class Options:
             (
                 self.white is not None and not 0 < self.white < math.inf,
                 f"--white is the value of a white pixel, such as 4095, not {self.white}.",
+            ),
+            (
+                self.crop_fraction is not None and not 0.25 <= self.crop_fraction <= 1,
+                f"--crop-fraction is from 0.25 to 1, as in 0.875, not {self.crop_fraction}.",
             ),
             (self.seed < 0, f"The seed cannot be negative, as {self.seed} is."),
             (

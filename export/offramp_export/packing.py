@@ -84,7 +84,7 @@ def _check_target(target: Path) -> None:
 def _check_against_chain(content: bytes, chain: Model) -> None:
     """Steer the known image to every exit in turn, by feeding the file its thresholds."""
     image = known_image(chain.recipe.size)
-    expected = [output.scores for output in chain.every_stage([image])]
+    expected = [output.scores for output in chain.every_stage([chain.recipe.read(image)])]
     packed = ir.from_proto(onnx.load_from_string(content))
     graph, names = Builder(packed), [*(str(each.name) for each in packed.graph.outputs), SCORES]
     probe = graph.model([*graph.source_inputs, graph[THRESHOLDS]], [graph[x] for x in names])

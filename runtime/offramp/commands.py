@@ -140,7 +140,7 @@ def inspect_command(model: str, as_json: bool) -> None:
         return
     print(printable(f"Backbone: {first.origin.backbone}, with {first.origin.head} heads"))
     white = "" if isinstance(recipe.white, str) else f"; above 8 bits, white is {recipe.white:g}"
-    print(f"Input: {recipe.height} × {recipe.width}, {recipe.fit}{white}")
+    print(f"Input: {recipe.height} × {recipe.width}, {recipe.framing}{white}")
     print(printable(f"Classes ({len(first.classes)}): {', '.join(first.classes)}"))
     print_model(stages)
     if first.advice:

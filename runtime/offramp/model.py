@@ -61,9 +61,11 @@ class Model:
             raise UsageError("predict_many takes a list or stream of images; for one, use predict.")
         size, threads = self.device.batch_size, self.device.threads
         ahead = 2 * size if size > 1 else 1
-        return self._stream(decode_all(images, self.recipe, threads, ahead, bgr), top_k)
+        return self.predict_decoded(decode_all(images, self.recipe, threads, ahead, bgr), top_k)
 
-    def _stream(self, decoded: Iterator[Decoded], top_k: int) -> Iterator[Prediction]:
+    def predict_decoded(self, images: Iterable[Decoded], top_k: int = 0) -> Iterator[Prediction]:
+        """As `predict_many`, for what `recipe.read` gave, which must not be cropped again."""
+        decoded = iter(images)
         if self.device.kind == "cpu" and min(self.device.batch_size, self.device.threads) > 1:
             yield from self._in_order(islice(decoded, _SHORT_STREAM), top_k)
             yield from self._side_by_side(decoded, top_k)

@@ -32,7 +32,8 @@ def print_model(stages: Sequence[StageInfo], with_speed: bool = True) -> None:
     first, origin = stages[0], stages[0].origin
     run = {index + 1 for index, *_ in stages_to_run(stages)}
     costs = accumulate(stage.milliseconds * (stage.stage in run) for stage in stages)
-    measure = "Agreement with your classifier" if origin.keeps_head else "Held-out accuracy"
+    mimics = origin.keeps_head and origin.classifier_accuracy is None
+    measure = "Agreement with your classifier" if mimics else "Held-out accuracy"
     rows = [
         [
             str(stage.stage),
@@ -46,6 +47,8 @@ def print_model(stages: Sequence[StageInfo], with_speed: bool = True) -> None:
         for stage, cost in zip(stages, costs, strict=True)
     ]
     print_table(["", "exit", "precision", "threshold", "share", "accuracy", "ms to here"], rows)
+    if origin.classifier_accuracy is not None:
+        print(f"Your classifier's accuracy: {origin.classifier_accuracy:.2%}.")
     print(
         f"{measure}: {first.estimated_accuracy:.2%}, out of fold.\n"
         f"Estimated loss: {100 * first.estimated_loss:.2f} points against "

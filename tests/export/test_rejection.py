@@ -171,6 +171,7 @@ def test_a_kept_classifier_rejects_by_what_it_sees(train, strangers, tmp_path):
         None,
         tmp_path / "out",
         keep_head=True,
+        fit="squash",
         unlabelled=train,
         reject=True,
         alpha=0.1,

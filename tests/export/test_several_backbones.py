@@ -214,7 +214,7 @@ def test_a_larger_backbone_may_not_change_what_a_kept_classifier_sees(
     net = tiny.Net(("batch", 3, 64, 64))
     given = [backbone_file, net.save(net.dense(tiny.resnet(net), 32, 3), tmp_path / "mine.onnx")]
     with pytest.raises(UsageError, match=r"tiny\.onnx takes larger.*at most 64x64"):
-        export(given, train, tmp_path / "out", keep_head=True, **OPTIONS)
+        export(given, train, tmp_path / "out", keep_head=True, fit="squash", **OPTIONS)
 
 
 def test_the_menus_reference_is_the_same_whatever_the_model_is_held_against(

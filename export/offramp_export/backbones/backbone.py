@@ -3,7 +3,7 @@
 import bisect
 import difflib
 import hashlib
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cache, cached_property, lru_cache
 from pathlib import Path
@@ -15,9 +15,12 @@ from numpy.typing import NDArray
 
 from offramp.devices import executors
 from offramp.errors import BackboneError, UsageError
+from offramp.images.framing import Framing
 from offramp_export.backbones.batching import with_any_batch
 from offramp_export.backbones.cuts import LAST, Cut, find_cuts
 from offramp_export.backbones.imported import Imported, Normalisation
+from offramp_export.backbones.scopes import layer_names
+from offramp_export.backbones.specs import is_named
 from offramp_export.backbones.standardising import standardise, widen_float16
 from offramp_export.backbones.tokens import with_any_token_count
 from offramp_export.graph.image_input import ImageInput, Size, find_image_input
@@ -48,11 +51,6 @@ class Geometry(NamedTuple):
     """Each Shape or Size node's output as (a, b), standing for a × batch size + b."""
 
 
-def is_named(spec: str) -> bool:
-    """As opposed to a path."""
-    return spec.startswith("keras:") or "://" in spec
-
-
 @dataclass(eq=False)
 class Backbone:
     spec: str
@@ -64,6 +62,8 @@ class Backbone:
     batchable: bool
     layers: Mapping[str, str | None]  # every name in the original, in order, and its tensor
     normalisation: Normalisation | None  # what a named backbone brings
+    classes: Sequence[str] | None = None
+    framing: Framing | None = None
     prefix: str = ""  # of its exits' names, if it is one of several
     _geometries: dict[Size, Geometry | None] = field(default_factory=dict)
 
@@ -71,11 +71,7 @@ class Backbone:
     def of(cls, imported: Imported, spec: str, input_size: Size | None = None) -> "Backbone":
         """The graph is used up: it is changed in place, to spare a copy of its weights."""
         model = imported.model
-        layers = imported.layers or {
-            alias: node.outputs[0].name
-            for node in model.graph
-            for alias in filter(None, (node.outputs[0].name, node.name))
-        }
+        layers = imported.layers or layer_names(model.graph)
         layers = {
             layer: tensor and _RENAMED.get(tensor, tensor) for layer, tensor in layers.items()
         }
@@ -93,9 +89,8 @@ class Backbone:
         first_names = {tensor: layer for layer, tensor in reversed(layers.items())}
         cuts = find_cuts(model, image, size, 2 if batchable else 1)
         cuts = [replace(cut, name=first_names.get(cut.tensor, cut.tensor)) for cut in cuts]
-        return cls(
-            spec, model, image, size, stride, cuts, batchable, layers, imported.normalisation
-        )
+        brought = imported.normalisation, imported.classes, imported.framing
+        return cls(spec, model, image, size, stride, cuts, batchable, layers, *brought)
 
     @property
     def name(self) -> str:

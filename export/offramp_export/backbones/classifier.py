@@ -2,13 +2,13 @@
 
 import math
 import os
-import unicodedata
 from collections import Counter
 from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
 
+from offramp.data.walking import one_spelling
 from offramp.errors import BackboneError, DataError
 from offramp_export.backbones.backbone import Backbone
 from offramp_export.backbones.cuts import Cut
@@ -46,19 +46,20 @@ def classifier_cut(backbone: Backbone) -> tuple[Cut, str]:
     return cut, "probabilities" if is_probability else "logits"
 
 
-def class_names(classifier: Cut, path: str | os.PathLike[str] | None) -> tuple[str, ...]:
-    """One name a line, in the order of the outputs. One output stands for two classes."""
-    count = max(2, classifier.shape[0])
-    if path is None:
-        return tuple(map(str, range(count)))
-    try:
-        text = Path(path).read_text(encoding="utf-8-sig")
-    except UnicodeDecodeError as error:
-        raise DataError(f"{path} is not UTF-8 text. Save it as UTF-8.") from error
-    names = [
-        name for line in unicodedata.normalize("NFC", text).splitlines() if (name := line.strip())
-    ]
+def class_names(
+    backbone: Backbone, classifier: Cut, path: str | os.PathLike[str] | None
+) -> tuple[str, ...] | None:
+    """From a file with one a line, or else the backbone's own. One output stands for two."""
+    count, lines = max(2, classifier.shape[0]), backbone.classes or ()
+    if path is not None:
+        try:
+            lines = Path(path).read_text(encoding="utf-8-sig").splitlines()
+        except UnicodeDecodeError as error:
+            raise DataError(f"{path} is not UTF-8 text. Save it as UTF-8.") from error
+    names = [name for line in lines if (name := one_spelling(line).strip())]
     if len(names) != count:
+        if path is None:
+            return None
         raise DataError(f"{path} has {len(names)} names, but the classifier has {count} classes.")
     # ImageNet's list has "crane" twice, for the bird and the machine.
     repeats = Counter(names)

@@ -17,6 +17,7 @@ _POOLS = {"AveragePool", "GlobalAveragePool", "GlobalMaxPool", "MaxPool", "Reduc
 _CHANNELS_FIRST = {"AveragePool", "BatchNormalization", "Conv", "ConvTranspose", "MaxPool"}
 _REARRANGING = {"Cast", "Identity", "Pad", "Reshape", "Slice", "Transpose"}
 _TOKEN_MAKERS = {"Add", "LayerNormalization"}  # what a transformer's blocks end in
+_MOST_OF_THE_WORK = 0.8
 
 
 @dataclass(frozen=True)
@@ -29,6 +30,11 @@ class Cut:
     multiplications: int  # before it, for one image
     work: float  # those as a share of the backbone's
     ends_block: bool  # the cuts that the planner tries: no free step follows that it could include
+
+    @property
+    def is_flat(self) -> bool:
+        """Only a classifier's output is."""
+        return len(self.shape) == 1
 
     @property
     def to_channels_last(self) -> list[int]:
@@ -45,9 +51,12 @@ def find_cuts(model: ir.Model, image: ImageInput, size: Size, batch: int) -> lis
     axes = _channel_axes(nodes, image)
     bottlenecks = set(_bottlenecks(nodes, model.graph.inputs[0]))
 
+    # A flat or pooled tensor is the classifier's only if no work on many positions follows it.
+    end = max((i for i, x in enumerate(nodes) if _works_on_positions(x, shapes, batch)), default=0)
+
     cuts: list[Cut] = []
-    work = 0
-    for node in nodes:
+    work, latest = 0, None
+    for index, node in enumerate(nodes):
         tensor = name_of(node.outputs[0])
         work += _multiplications(node, shapes)
         if tensor not in bottlenecks or not work:
@@ -55,10 +64,15 @@ def find_cuts(model: ir.Model, image: ImageInput, size: Size, batch: int) -> lis
         shape = shapes[tensor]
         axis = axes[tensor] if len(shape) == 4 else len(shape) - 1
         if len(shape) < 3 or (node.op_type in _POOLS and math.prod(shape[1:]) == shape[axis]):
-            break  # the classifier's pooling or flattening
-        is_map = len(shape) == 4 or (len(shape) == 3 and node.op_type in _TOKEN_MAKERS)
-        if is_map and shape[0] == batch and axis and node.op_type not in _REARRANGING:
-            cuts.append(Cut(tensor, tensor, len(cuts), shape[1:], axis, work // batch, work, True))
+            if index > end:
+                break
+        elif len(shape) <= 4 and shape[0] == batch and axis:
+            latest = Cut(tensor, tensor, len(cuts), shape[1:], axis, work // batch, work, True)
+            is_map = len(shape) == 4 or node.op_type in _TOKEN_MAKERS
+            cuts += [latest] * (is_map and node.op_type not in _REARRANGING)
+    # Whatever operator it comes from, the last map must not leave much of the network behind it.
+    if latest and cuts and cuts[-1].work < _MOST_OF_THE_WORK * latest.work:
+        cuts.append(latest)
     if not cuts:
         raise BackboneError(
             "The backbone has no feature map at which it splits in two. "
@@ -118,6 +132,13 @@ def _channel_axes(nodes: Sequence[ir.Node], image: ImageInput) -> dict[str | Non
 def _factors(node: ir.Node) -> Sequence[str]:
     multiplies = node.op_type in ("Conv", "FusedConv", "Gemm", "MatMul")
     return [name_of(value) for value in node.inputs[:2]] if multiplies else ()
+
+
+def _works_on_positions(node: ir.Node, shapes: Mapping[str, Shape], batch: int) -> bool:
+    if not _factors(node):
+        return False
+    shape = shapes[name_of(node.outputs[0])]
+    return math.prod(shape) > batch * shape[1 if node.op_type.endswith("Conv") else -1]
 
 
 def _multiplications(node: ir.Node, shapes: Mapping[str, Shape]) -> int:

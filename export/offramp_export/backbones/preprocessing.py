@@ -8,7 +8,7 @@ from msgspec.structs import replace
 
 from offramp.errors import UsageError
 from offramp.format.metadata import Recipe
-from offramp.images.pixels import Fit
+from offramp.images.framing import Fit, Framing, Interpolation
 from offramp_export.backbones.backbone import Backbone
 
 PRESETS: dict[str, dict[str, Any]] = {
@@ -26,7 +26,6 @@ def make_recipe(
     mean: Sequence[float] | None = None,
     std: Sequence[float] | None = None,
     channel_order: str | None = None,
-    fit: Fit = "squash",
 ) -> Recipe:
     """`mean` and `std` are for pixels in 0..255, in the order of the network's channels."""
     if (mean is None) != (std is None) or (preset and mean is not None):
@@ -57,7 +56,31 @@ def make_recipe(
         for key in ("mean", "std")
     )
     _check_values(means, stds, backbone.image.dtype)
-    return Recipe(*backbone.size, means, stds, "grey" if channels == 1 else colours, fit)
+    return Recipe(*backbone.size, means, stds, "grey" if channels == 1 else colours)
+
+
+def framing_for(
+    classifier: Backbone | None, fit: Fit | None, crop_fraction: float | None,
+    interpolation: Interpolation | None,
+) -> Framing:  # fmt: skip
+    """A kept `classifier` must get the pixels that it is used to. New heads can learn any."""
+    usual = Framing()
+    if classifier:
+        if not (classifier.framing or fit or crop_fraction):
+            raise UsageError(
+                f"--keep-head must resize pictures as you do for {classifier.name}, or its answers "
+                "change. Give --fit squash|crop|pad, or --crop-fraction (0.875 resizes to 256 and "
+                "crops 224), and --interpolation bilinear if it is not bicubic."
+            )
+        usual = classifier.framing or usual
+        if fit or not usual.crop_fraction:
+            usual = usual._replace(crop_fraction=1)
+    is_as_usual = (classifier and classifier.framing) or not crop_fraction
+    return Framing(
+        fit or (usual.fit if is_as_usual else "crop"),
+        crop_fraction or usual.crop_fraction,
+        interpolation or usual.interpolation,
+    )
 
 
 def at_one_size(recipes: Mapping[Backbone, Recipe]) -> dict[Backbone, Recipe]:

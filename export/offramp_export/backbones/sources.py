@@ -15,9 +15,18 @@ from loky import ProcessPoolExecutor  # unlike Python's, it does not run the use
 
 from offramp.errors import BackboneError, UsageError
 from offramp.extras import needs_extra
-from offramp_export.backbones.backbone import Backbone, is_named
+from offramp_export.backbones.backbone import Backbone
 from offramp_export.backbones.imported import Imported
 from offramp_export.backbones.onnx_source import read_onnx
+from offramp_export.backbones.specs import (
+    TIMM,
+    TRANSFORMERS,
+    InMemory,
+    as_spec,
+    is_from,
+    is_named,
+    is_published,
+)
 from offramp_export.backbones.tuning import Tuner
 from offramp_export.cache import Cache
 from offramp_export.graph.image_input import Size
@@ -47,18 +56,19 @@ def short_name(name: str) -> str:
     return re.sub(r"[,@\s]", "_", re.split("[/:]", name)[-1].partition(".")[0])
 
 
-def load_backbone(spec: str | Path, input_size: Size | None = None) -> Backbone:
-    return Backbone.of(_source_of(str(spec)).read(str(spec), input_size), str(spec), input_size)
+def load_backbone(backbone: object, input_size: Size | None = None) -> Backbone:
+    spec = as_spec(backbone)
+    return Backbone.of(_source_of(spec).read(spec, input_size), spec, input_size)
 
 
 def load_backbones(
     specs: Sequence[str], sizes: Sequence[Size | None], cache: Cache
 ) -> list[Backbone]:
-    """A preset is converted only once, and after that needs no TensorFlow."""
+    """A published one is converted only once, and after that needs no framework."""
     for spec in specs:
         _source_of(spec)  # a missing file is reported before any slow conversion
     wanted = list(zip(specs, sizes, strict=True))
-    paths = _converted([each for each in wanted if "://" in each[0]], cache)
+    paths = _converted([each for each in wanted if is_published(each[0])], cache)
     backbones = [
         Backbone.of(read_onnx(paths[each]), *each) if each in paths else load_backbone(*each)
         for each in wanted
@@ -83,7 +93,7 @@ def tuner_for(spec: str) -> Tuner:
 def _converted(
     wanted: Sequence[tuple[str, Size | None]], cache: Cache
 ) -> dict[tuple[str, Size | None], Path]:
-    """In another process, since TensorFlow would hold on to gigabytes until the export ends."""
+    """In another process, since a framework would hold on to gigabytes until the export ends."""
 
     def convert(spec: str, size: Size | None, path: Path) -> None:
         log.info("Converting %s.", spec)
@@ -102,10 +112,10 @@ def _convert(spec: str, size: Size | None, path: Path) -> None:
 
 
 def _source_of(spec: str) -> Source:
-    if not is_named(spec) and not Path(spec).exists():
+    if not (is_named(spec) or isinstance(spec, InMemory) or Path(spec).exists()):
         raise BackboneError(
             f"There is no file {spec}. A backbone is an .onnx, .keras or .h5 file, a SavedModel "
-            "folder, keras:APPLICATION or hf://OWNER/PRESET."
+            "folder, timm:NAME, transformers:REPO, keras:APPLICATION or hf://OWNER/PRESET."
         )
     return next(source for source in _SOURCES if source.takes(spec))
 
@@ -120,15 +130,30 @@ def _keras() -> ModuleType:
     return keras_source
 
 
+def _torch(spec: str, size: Size | None) -> Imported:
+    with needs_extra("torch"):
+        from offramp_export.backbones import torch_source
+    return torch_source.convert(spec, size)
+
+
+def _refuse_object(spec: str, size: Size | None) -> Imported:
+    raise UsageError(f"A backbone is a spec, a torch.nn.Module or a keras.Model, not a {spec}.")
+
+
 def _refuse_pytorch(spec: str, size: Size | None) -> Imported:
     raise BackboneError(
-        f"{spec} looks like a PyTorch file. Write an .onnx file with torch.onnx.export, "
-        "as docs/backbones.md shows."
+        f"{spec} looks like a PyTorch file. Load it in Python, and give the module to "
+        "offramp_export.export, or write an .onnx file with torch.onnx.export."
     )
 
 
 _KERAS = Source(is_named, lambda *args: _keras().convert(*args), lambda *args: _keras().tune(*args))
 _SOURCES = [
+    Source(lambda spec: spec.startswith((TIMM, TRANSFORMERS)) or is_from(spec, "torch"), _torch),
+    _KERAS._replace(
+        takes=lambda spec: is_from(spec, "keras") or is_from(spec, "tf_keras"), tune=None
+    ),
+    Source(lambda spec: isinstance(spec, InMemory), _refuse_object),
     _KERAS,
     _KERAS._replace(takes=_ends_in(".keras", ".h5", ".hdf5")),
     Source(_ends_in(".onnx"), lambda spec, size: read_onnx(Path(spec))),

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from functools import cached_property
+from typing import Any
 
 import numpy as np
 import onnx_ir as ir
@@ -15,6 +16,7 @@ from offramp_export.graph.image_input import ImageInput, Size
 from offramp_export.graph.walking import serialised
 
 Shape = tuple[int, ...]
+Readings = tuple[dict[str, Shape], dict[str, NDArray[Any]]]
 
 
 class Probe:
@@ -37,14 +39,15 @@ class Probe:
         """Opened by the first run, since opening already finds some shapes that do not fit."""
         return open_session(self._graph, choose_device("cpu"))
 
-    def run(
-        self, batch: int, size: Size
-    ) -> tuple[dict[str, Shape], dict[str, NDArray[np.generic]]]:
+    def run(self, batch: int, size: Size) -> Readings:
         """Run on noise whose first images are the same whatever the batch size."""
         shape = [int(dim) for dim in self._image.shape(batch, *size)]
-        noise = np.random.default_rng(0).uniform(0, 2, shape).astype(self._image.dtype)
+        return self.on(np.random.default_rng(0).uniform(0, 2, shape).astype(self._image.dtype))
+
+    def on(self, images: NDArray[Any]) -> Readings:
+        size = images.shape[1:3] if self._image.channels_last else images.shape[2:]
         try:
-            results = self._session.run(None, {self._image.name: noise})
+            results = self._session.run(None, {self._image.name: images})
         except Exception as error:  # ONNX Runtime's errors share no narrower base
             raise BackboneError(
                 f"The backbone does not run on {size[0]} × {size[1]} images: {error}"

@@ -68,6 +68,11 @@ class Exit:
         """The number of its features."""
         return POOLINGS[self.pooling].width(self.lane.dimensions(self.cut))
 
+    @property
+    def is_classifier(self) -> bool:
+        """Whether its output is class scores already, so that it needs no head."""
+        return self.cut.is_flat
+
     def in_precision(self, precision: str) -> "Exit":
         return replace(self, lane=replace(self.lane, precision=precision))
 

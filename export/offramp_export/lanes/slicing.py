@@ -20,6 +20,7 @@ from offramp.devices.executors import (
 from offramp_export.backbones.cuts import Cut
 from offramp_export.graph.building import Builder, Dimensions, input_value, typed
 from offramp_export.graph.image_input import Size
+from offramp_export.graph.walking import array, name_of, nodes_behind, values_by_name
 from offramp_export.lanes.exits import Exit, Lane, from_image
 from offramp_export.lanes.pooling import POOLINGS
 from offramp_export.lanes.preparing import prepared
@@ -81,14 +82,36 @@ class Slice(Builder):
         """In float32, since sums overflow in FP16, and with its channels last."""
         if cut not in self._maps:
             name, _, quantisation = self._network.crossing(cut)
-            if len(cut.shape) == 1:  # a classifier's scores, which may have axes of size 1 or none
-                tensor = self.op("Reshape", self[name], self.integers(-1, *cut.shape))
+            if cut.is_flat:  # a classifier's scores, which may have axes of size 1 or none
+                scores = self[name] if self.lane.precision == "fp32" else self._classified()
+                tensor = self.op("Reshape", scores, self.integers(-1, *cut.shape))
             else:
                 tensor = self.op("Transpose", self[name], perm=cut.to_channels_last)
             if quantisation:
                 tensor = self.op("DequantizeLinear", tensor, *(self[x] for x in quantisation))
             self._maps[cut] = self.cast(tensor, np.float32)
         return self._maps[cut]
+
+    def _classified(self) -> ir.Value:
+        """The backbone's own classifier, in FP32, on the last map of another precision."""
+        backbone = self.lane.backbone
+        source, last = backbone.model.graph, backbone.cuts[-1]
+        start = values_by_name(source)[last.tensor]
+        undo = np.argsort(last.to_channels_last).tolist()
+        copies = {start: self.op("Transpose", self._map_at(last), perm=undo)}
+
+        def copy_of(value: ir.Value | None) -> ir.Value | None:
+            if (weight := array(value)) is not None:
+                return self.constant(weight, weight.dtype)
+            return value and (copies.get(value) or self[name_of(value)])
+
+        head = nodes_behind(source.outputs) - nodes_behind([start])
+        for node in (node for node in source if node in head):
+            inputs = map(copy_of, node.inputs)
+            made = self.ops(len(node.outputs), node.op_type, *inputs, domain=node.domain)
+            made[0].producer().attributes.update(node.attributes)  # type: ignore[union-attr]
+            copies.update(zip(node.outputs, made, strict=True))
+        return copies[source.outputs[0]]
 
     def _fix_shape_readings(self) -> None:
         """A Shape node may read a tensor from before the cut, so each becomes its known value."""

@@ -66,7 +66,7 @@ class FittedPlan:
         """Its heads are fitted on every labelled image."""
 
         def fit(exit: Exit) -> Head | None:
-            if exit in job.task.given:
+            if exit.is_classifier:
                 return None
             features = job.features.of(exit, job.split.pictures)
             return choice.trainer.fit(features, job.request.head, choice.penalties[exit])

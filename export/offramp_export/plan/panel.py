@@ -75,8 +75,7 @@ class Panel:
     def _score(self, exit: Exit, head: str, penalties: Sequence[float]) -> Scored:
         features, trainer = self.job.features.of(exit, self.split.pictures), self.trainer
         tested = self.counted[trainer.labels[self.counted] != UNKNOWN]
-        is_given = exit in self.job.task.given
-        fits = [features] if is_given else trainer.out_of_fold(features, head, penalties)
+        fits = [features] if exit.is_classifier else trainer.out_of_fold(features, head, penalties)
         tried = ((trainer.misfit(s, tested), p, s) for p, s in zip(penalties, fits, strict=False))
         misfit, penalty, scores = min(tried, key=lambda fit: fit[0])
         labels, answers = trainer.labels[tested], scores[tested].argmax(axis=1)

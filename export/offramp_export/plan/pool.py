@@ -27,8 +27,8 @@ class Pool:
         self._exits = {candidate: exit for exit, candidate in self._candidates.items()}
         job, candidates = panel.job, self._candidates
         precision, space = job.request.precision, space_of(job)
-        # With a kept classifier, which is in FP32, so may be the exits on the way to it.
-        allowed = [x for x in scores if precision in ("auto", x.lane.precision) or job.task.given]
+        kept = job.task.classifier  # it is in FP32, and so may be the exits on the way to it
+        allowed = [x for x in scores if precision in ("auto", x.lane.precision) or kept]
         substitutes = [] if reference in allowed else ranked_references(job, scores, precision)
         self._space = planning.Space(
             [candidates[exit] for exit in allowed],

@@ -28,7 +28,7 @@ def with_rejection(plan: FittedPlan, share: float) -> FittedPlan:
             f"and there are {known.sum()} to spare. Add labelled images, or raise --reject-share."
         )
     # A classifier's scores say little of an image of no class, so its input is judged instead.
-    judged = [whole(x.lane, "grid") if x in job.task.given else x for x in plan.exits]
+    judged = [whole(x.lane, "grid") if x.is_classifier else x for x in plan.exits]
     measures, values = [], []
     for exit, outcomes in zip(judged, evidence.exits, strict=True):
         features, best = job.features.of(exit, job.split.pictures), outcomes.scores[:, 0]

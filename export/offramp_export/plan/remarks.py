@@ -21,7 +21,7 @@ def why_in_fp32(
             continue
         if slow[-1] != lanes[-1]:
             cause = "the search found no faster plan that makes up for that"
-        elif task.given:
+        elif task.classifier:
             cause = "your classifier has the last word as it is"
         else:
             cause = "no faster plan with it can be shown to keep alpha on these images"

@@ -43,15 +43,16 @@ class Space(ABC):
 
     def convertible(self, exits: Sequence[Exit]) -> list[Exit]:
         """Those that may run in another precision."""
-        return [exit for exit in exits if exit not in self._job.task.given]
+        return list(exits)
 
 
 class Searched(Space):
     is_searched = True
 
     def main_lane(self, backbone: Backbone, pooling: str) -> list[Exit]:
-        given = [exit for exit in self._job.task.given if exit.backbone is backbone]
-        return [*candidate_exits(Lane.native(backbone), pooling), *given]
+        kept = self._job.task.classifier
+        own = [kept] if kept and kept.backbone is backbone else []
+        return [*candidate_exits(Lane.native(backbone), pooling), *own]
 
     def other_lanes(self, backbone: Backbone, pooling: str) -> list[Exit]:
         lanes = smaller_lanes(backbone, self._job.request.min_size)
@@ -85,6 +86,9 @@ class Named(Space):
     def references(self, exits: Sequence[Exit]) -> list[Exit]:
         return [exit for exit in exits if _place(exit) == _place(self._job.named[-1])]
 
+    def convertible(self, exits: Sequence[Exit]) -> list[Exit]:
+        return [exit for exit in exits if not exit.is_classifier]
+
     def plans(self, exits: Collection[Exit]) -> list[list[Exit]]:
         """A named lane has one precision, apart from an exit that must stay as it is."""
         job, found = self._job, {(_place(x), x.lane.precision): x for x in exits}
@@ -92,7 +96,7 @@ class Named(Space):
         precisions = sorted({exit.lane.precision for exit in exits}) if asked == "auto" else [asked]
 
         def precision(exit: Exit, chosen: Sequence[str]) -> str:
-            return "fp32" if exit in job.task.given else chosen[lanes.index(exit.lane)]
+            return "fp32" if exit.is_classifier else chosen[lanes.index(exit.lane)]
 
         plans = (
             [(_place(exit), precision(exit, chosen)) for exit in job.named]
@@ -102,7 +106,7 @@ class Named(Space):
 
     def _of(self, backbone: Backbone, pooling: str) -> list[Exit]:
         own = [exit for exit in self._job.named if exit.backbone is backbone]
-        return [x if x in self._job.task.given else replace(x, pooling=pooling) for x in own]
+        return [x if x.is_classifier else replace(x, pooling=pooling) for x in own]
 
 
 def _place(exit: Exit) -> tuple[Backbone, Size, Cut]:

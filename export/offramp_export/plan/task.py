@@ -1,10 +1,8 @@
-"""What is learnt and promised: the user's labels, or the answers of the user's classifier."""
+"""What is learnt and promised: the user's labels. `keeping.py` has the other tasks."""
 
 import logging
-import os
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
-from dataclasses import replace
 
 import numpy as np
 
@@ -14,9 +12,7 @@ from offramp_calibrate.evidence import UNKNOWN, Integers
 from offramp_calibrate.heads import Trainer
 from offramp_calibrate.samples import Picture, class_numbers
 from offramp_calibrate.soundness import check_answers, check_classes, class_counts
-from offramp_export.backbones.backbone import Backbone
-from offramp_export.backbones.classifier import class_names, classifier_cut
-from offramp_export.lanes.exits import Exit, Lane, whole
+from offramp_export.lanes.exits import Exit, whole
 from offramp_export.lanes.features import Features
 
 log = logging.getLogger(__name__)
@@ -27,8 +23,8 @@ class Task(ABC):
     dataset: Dataset | None  # to be read
     mimics_classifier: bool
 
-    given: Sequence[Exit] = ()
-    """Exits whose output is class scores already. They need no head, and stay as they are."""
+    classifier: Exit | None = None
+    """The user's own, if it is kept. It is the reference, and ends every plan."""
 
     @abstractmethod
     def labels(self, pictures: Sequence[Picture], features: Features) -> Integers: ...
@@ -39,13 +35,19 @@ class Task(ABC):
         seed: int,
     ) -> Trainer: ...  # fmt: skip
 
-    @abstractmethod
     def endings(self, exits: Sequence[Exit]) -> list[Exit]:
-        """Those that may end a plan, or be its reference."""
+        """Those that may end a plan, or be its reference.
 
-    @abstractmethod
+        A kept classifier alone knows the classes that the images never showed.
+        """
+        return [self.classifier] if self.classifier else list(exits)
+
     def completed(self, named: list[Exit]) -> list[Exit]:
         """The plan that the user means by these exits."""
+        if not self.classifier:
+            return named
+        is_last = named[-1] == whole(self.classifier.lane, named[-1].pooling)
+        return [*named[: -1 if is_last else None], self.classifier]
 
     @abstractmethod
     def untestable_classes(self, labels: Integers, groups: Integers) -> list[str]:
@@ -77,12 +79,6 @@ class Labelling(Task):
     ) -> Trainer:  # fmt: skip
         return Trainer(labels, groups, len(self.classes), balanced=True, seed=seed)
 
-    def endings(self, exits: Sequence[Exit]) -> list[Exit]:
-        return list(exits)
-
-    def completed(self, named: list[Exit]) -> list[Exit]:
-        return named
-
     def untestable_classes(self, labels: Integers, groups: Integers) -> list[str]:
         """A class with one group is never in a head's training when that group is left out."""
         known = labels != UNKNOWN
@@ -96,45 +92,3 @@ class Labelling(Task):
 
     def check(self, labels: Integers, answers: Integers) -> None:
         check_answers(labels, answers, self.classes)
-
-
-class Imitation(Task):
-    """--keep-head: the classifier's answers are the labels, and it is the reference."""
-
-    mimics_classifier = True
-
-    def __init__(
-        self, dataset: Dataset | None, backbone: Backbone, names: str | os.PathLike[str] | None
-    ) -> None:
-        self._classifier = Exit(Lane.native(backbone), *classifier_cut(backbone))
-        self.given, self.classes = [self._classifier], class_names(self._classifier.cut, names)
-        self.dataset = dataset and replace(dataset, labels=[""] * len(dataset.labels))
-
-    def labels(self, pictures: Sequence[Picture], features: Features) -> Integers:
-        answers: Integers = features.of(self._classifier, pictures).argmax(axis=1)
-        if len(set(answers)) < 2:
-            raise DataError(
-                "The classifier gives every image the same answer, so there is nothing to learn. "
-                "Check --preprocess, or add more varied images."
-            )
-        return answers
-
-    def trainer(
-        self, pictures: Sequence[Picture], labels: Integers, groups: Integers, features: Features,
-        seed: int,
-    ) -> Trainer:  # fmt: skip
-        logits = features.of(self._classifier, pictures)
-        return Trainer(labels, groups, len(self.classes), balanced=False, seed=seed, logits=logits)
-
-    def endings(self, exits: Sequence[Exit]) -> list[Exit]:
-        return [self._classifier]  # only it knows the classes that the images never showed
-
-    def completed(self, named: list[Exit]) -> list[Exit]:
-        is_last = named[-1] == whole(self._classifier.lane, named[-1].pooling)
-        return [*named[: -1 if is_last else None], self._classifier]
-
-    def untestable_classes(self, labels: Integers, groups: Integers) -> list[str]:
-        return []
-
-    def check(self, labels: Integers, answers: Integers) -> None:
-        """It is as useful as the classifier."""

@@ -44,7 +44,7 @@ def check_against_heads(
         clear &= outcome.scores[:, 0] - outcome.scores[:, 1] > 2 * np.abs(errors).max(axis=1) + 1e-4
 
     leaves, answers = route(outcomes, thresholds)
-    for row, prediction in enumerate(model.predict_many(images)):
+    for row, prediction in enumerate(model.predict_decoded(images)):
         wanted = (None if answers[row] == UNKNOWN else model.classes[answers[row]], leaves[row] + 1)
         if clear[row] and (prediction.label, prediction.exit) != wanted:
             raise ModelError(

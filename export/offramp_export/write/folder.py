@@ -44,6 +44,7 @@ def write_model(folder: Path, plan: FittedPlan) -> tuple[StageInfo, ...]:
     executor, restarts = open_executor(paths, device), from_image(exits)
     image = known_image(networks.pixels.size)
     known = [output.scores[0].tolist() for output in run_every_stage(executor, restarts, [image])]
+    matches_classifier = job.task.classifier and not job.task.mimics_classifier
     origin = Origin(
         backbone=", ".join(dict.fromkeys(exit.backbone.name for exit in exits)),
         method=request.method,
@@ -53,7 +54,8 @@ def write_model(folder: Path, plan: FittedPlan) -> tuple[StageInfo, ...]:
         threads=device.threads,
         batch_size=device.batch_size,
         seed=request.seed,
-        keeps_head=job.task.mimics_classifier,
+        keeps_head=job.task.classifier is not None,
+        classifier_accuracy=choice.evidence.reference_accuracy if matches_classifier else None,
         fine_tuned=bool(job.split.tuned_on.any()),
         profile=job.profile.summary if job.profile else None,
         offramp_version=version("offramp"),

@@ -1,4 +1,7 @@
-"""What `offramp.images.pixels` does to a picture's size, in ONNX operators."""
+"""What `offramp.images.framing` does to a picture's size, in ONNX operators."""
+
+from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import onnx_ir as ir
@@ -7,76 +10,104 @@ from offramp.format.metadata import Recipe
 from offramp_export.graph.branches import choose
 from offramp_export.graph.building import Builder
 
+_PILLOWS_FILTERS: dict[str, dict[str, Any]] = {
+    "bicubic": {"mode": "cubic", "cubic_coeff_a": -0.5},
+    "bilinear": {"mode": "linear"},
+}
+
 
 def fit_image(graph: Builder, image: ir.Value, recipe: Recipe) -> ir.Value:
-    """Bring uint8 pixels, 1 × height × width × 3, to the recipe's size, unless they have it."""
+    """Bring uint8 pixels, 1 × height × width × 3, to the recipe's size."""
     have, want = graph.op("Shape", image, start=1, end=3), graph.integers(*recipe.size)
+    fitter = _Fitter(graph, recipe)
+    if not recipe.framing.keeps_all:
+        return fitter.fit(image, have, want)
     gap = graph.op("ReduceMax", graph.op("Abs", graph.op("Sub", have, want)))
-    fit = {"squash": _squash, "crop": _crop, "pad": _pad}[recipe.fit]
     (pixels,) = choose(
         graph,
         graph.cast(gap, bool),
-        lambda: [fit(graph, image, have, want)],
+        lambda: [fitter.fit(image, have, want)],
         lambda: [graph.op("Identity", image)],
         [(np.uint8, 4)],
     )
     return pixels
 
 
-def _squash(graph: Builder, image: ir.Value, have: ir.Value, want: ir.Value) -> ir.Value:
-    """Resize one axis after the other in the order that Pillow 13 picks, as each pass rounds.
+@dataclass
+class _Fitter:
+    """Sizes are tensors of a height and a width."""
 
-    A Resize node starts with the width. Pillow starts with the height if that loses rows, and more
-    than twice as many as the width loses columns.
-    """
-    lost = graph.op("Sub", have, want)
-    rows, columns = (graph.op("Gather", lost, graph.integers(axis)) for axis in (0, 1))
-    limit = graph.op("Max", graph.op("Add", columns, columns), graph.integers(0))
-    lower = graph.op("Sub", have, graph.op("Mul", lost, graph.integers(1, 0)))
-    (pixels,) = choose(
-        graph,
-        graph.op("Greater", rows, limit),
-        lambda: [_bicubic(graph, _bicubic(graph, image, lower), want)],
-        lambda: [_bicubic(graph, image, want)],
-        [(np.uint8, 4)],
-    )
-    return pixels
+    graph: Builder
+    recipe: Recipe
 
+    def fit(self, image: ir.Value, have: ir.Value, want: ir.Value) -> ir.Value:
+        graph, framing = self.graph, self.recipe.framing
+        if framing.fit == "crop" and framing.crop_fraction is None:
+            return self._crop_first(image, have, want)
+        whole = graph.integers(*map(framing.before_cropping, self.recipe.size))
+        if framing.fit != "squash":
+            whole = self._scaled(have, whole, covering=framing.fit == "crop")
+        pixels = self._squash(image, have, whole)
+        if framing.crop_fraction is not None:
+            kept = graph.op("Min", whole, want)
+            margin = graph.cast(graph.op("Sub", whole, kept), np.float32)
+            half = graph.op("Round", graph.op("Mul", margin, graph.constant(0.5)))
+            start = graph.cast(half, np.int64)
+            end = graph.op("Add", start, kept)
+            pixels, whole = graph.op("Slice", pixels, start, end, graph.integers(1, 2)), kept
+        return self._pad(pixels, whole, want) if framing.fit == "pad" else pixels
 
-def _bicubic(graph: Builder, image: ir.Value, size: ir.Value) -> ir.Value:
-    """Pillow's filter of that name."""
-    sizes = graph.op("Concat", graph.integers(1), size, graph.integers(3), axis=0)
-    return graph.op(
-        "Resize", image, None, None, sizes,
-        mode="cubic", antialias=1, cubic_coeff_a=-0.5, exclude_outside=1,
-    )  # fmt: skip
+    def _squash(self, image: ir.Value, have: ir.Value, want: ir.Value) -> ir.Value:
+        """Resize one axis after the other in the order that Pillow 13 picks, as each pass rounds.
 
+        A Resize node starts with the width. Pillow starts with the height if that loses rows, and
+        more than twice as many as the width loses columns.
+        """
+        graph = self.graph
+        lost = graph.op("Sub", have, want)
+        rows, columns = (graph.op("Gather", lost, graph.integers(axis)) for axis in (0, 1))
+        limit = graph.op("Max", graph.op("Add", columns, columns), graph.integers(0))
+        lower = graph.op("Sub", have, graph.op("Mul", lost, graph.integers(1, 0)))
+        (pixels,) = choose(
+            graph,
+            graph.op("Greater", rows, limit),
+            lambda: [self._resize(self._resize(image, lower), want)],
+            lambda: [self._resize(image, want)],
+            [(np.uint8, 4)],
+        )
+        return pixels
 
-def _crop(graph: Builder, image: ir.Value, have: ir.Value, want: ir.Value) -> ir.Value:
-    """The margins are whole pixels of the picture, where Pillow's may be fractions."""
-    window = _largest_inside(graph, want, have)
-    start = _half_of_difference(graph, have, window)
-    end = graph.op("Sub", have, start)
-    centre = graph.op("Slice", image, start, end, graph.integers(1, 2))
-    return _squash(graph, centre, graph.op("Sub", end, start), want)
+    def _resize(self, image: ir.Value, size: ir.Value) -> ir.Value:
+        graph = self.graph
+        sizes = graph.op("Concat", graph.integers(1), size, graph.integers(3), axis=0)
+        options = _PILLOWS_FILTERS[self.recipe.interpolation]
+        return graph.op(
+            "Resize", image, None, None, sizes, antialias=1, exclude_outside=1, **options
+        )
 
+    def _crop_first(self, image: ir.Value, have: ir.Value, want: ir.Value) -> ir.Value:
+        """The margins are whole pixels of the picture, where Pillow's may be fractions."""
+        graph = self.graph
+        start = self._half_of_difference(have, self._scaled(want, have))
+        end = graph.op("Sub", have, start)
+        centre = graph.op("Slice", image, start, end, graph.integers(1, 2))
+        return self._squash(centre, graph.op("Sub", end, start), want)
 
-def _pad(graph: Builder, image: ir.Value, have: ir.Value, want: ir.Value) -> ir.Value:
-    inner = _largest_inside(graph, have, want)
-    before = _half_of_difference(graph, want, inner)
-    after = graph.op("Sub", graph.op("Sub", want, inner), before)
-    zero = graph.integers(0)
-    margins = graph.op("Concat", zero, before, zero, zero, after, zero, axis=0)
-    return graph.op("Pad", _squash(graph, image, have, inner), margins)
+    def _pad(self, image: ir.Value, have: ir.Value, want: ir.Value) -> ir.Value:
+        graph, before = self.graph, self._half_of_difference(want, have)
+        after, zero = graph.op("Sub", graph.op("Sub", want, have), before), graph.integers(0)
+        margins = graph.op("Concat", zero, before, zero, zero, after, zero, axis=0)
+        return graph.op("Pad", image, margins)
 
+    def _scaled(self, shape: ir.Value, frame: ir.Value, covering: bool = False) -> ir.Value:
+        """`shape` in its own proportions, so that it just fits in `frame`, or just covers it."""
+        graph = self.graph
+        sides = graph.cast(shape, np.float64)  # so that it rounds as it does in Python
+        scales = graph.op("Div", graph.cast(frame, np.float64), sides)
+        exact = graph.op("Mul", sides, graph.op("ReduceMax" if covering else "ReduceMin", scales))
+        if covering:
+            return graph.cast(graph.op("Add", exact, graph.constant(1e-6, np.float64)), np.int64)
+        return graph.op("Max", graph.cast(graph.op("Round", exact), np.int64), graph.integers(1))
 
-def _largest_inside(graph: Builder, shape: ir.Value, frame: ir.Value) -> ir.Value:
-    """The largest height and width that fit in `frame` and have the proportions of `shape`."""
-    sides = graph.cast(shape, np.float64)  # so that halves round as they do in Python
-    scale = graph.op("ReduceMin", graph.op("Div", graph.cast(frame, np.float64), sides))
-    rounded = graph.cast(graph.op("Round", graph.op("Mul", sides, scale)), np.int64)
-    return graph.op("Max", rounded, graph.integers(1))
-
-
-def _half_of_difference(graph: Builder, outer: ir.Value, inner: ir.Value) -> ir.Value:
-    return graph.op("Div", graph.op("Sub", outer, inner), graph.integers(2))
+    def _half_of_difference(self, outer: ir.Value, inner: ir.Value) -> ir.Value:
+        return self.graph.op("Div", self.graph.op("Sub", outer, inner), self.graph.integers(2))

@@ -9,7 +9,6 @@ from offramp.cascade import stages_to_run
 from offramp.devices.executors import Executor
 from offramp.devices.timing import time_steps
 from offramp.format.metadata import MenuRow, StageInfo
-from offramp_calibrate.evidence import UNKNOWN
 from offramp_export.lanes.exits import Lane, whole
 from offramp_export.plan.fitting import FittedPlan
 from offramp_export.plan.rehearsing import Rehearsal, Route, with_blank_heads
@@ -33,8 +32,7 @@ def with_speeds(
     by_stage, *by_path = (
         np.divide(each, device.batch_size).tolist() for each in laps[len(counts) :]
     )
-    evidence = choice.evidence
-    accuracy = float(np.mean((evidence.reference == evidence.labels)[evidence.labels != UNKNOWN]))
+    accuracy = choice.evidence.reference_accuracy
     menu = [
         MenuRow(name, accuracy + gain, time, max(sum(path), time) if path[1:] else time)
         for (name, _, gain), time, path in zip(choice.alternatives, means, by_path, strict=True)

@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from offramp.images.depth import White
-from offramp.images.pixels import Fit
+from offramp.images.framing import Fit, Framing, Interpolation
 from offramp.images.reading import ImageSource, read_image
 
 FORMAT_VERSION = 2
@@ -18,7 +18,7 @@ Side = Annotated[int, msgspec.Meta(gt=0, le=8192)]
 class Recipe(msgspec.Struct, frozen=True):
     """How a picture becomes the backbone's input.
 
-    The host resizes to `height` × `width` as `fit` says. The stage's graph does the rest: it
+    The host resizes to `height` × `width` as `framing` says. The stage's graph does the rest: it
     reorders the channels to `colours`, then computes (pixel in 0..255 − mean) / std.
     """
 
@@ -29,14 +29,20 @@ class Recipe(msgspec.Struct, frozen=True):
     colours: str = "rgb"  # or "bgr", or "grey"
     fit: Fit = "squash"
     white: White = "guess"  # of pixels that have more than 8 bits
+    crop_fraction: float | None = None
+    interpolation: Interpolation = "bicubic"
 
     @property
     def size(self) -> tuple[int, int]:
         return self.height, self.width
 
+    @property
+    def framing(self) -> Framing:
+        return Framing(self.fit, self.crop_fraction, self.interpolation)
+
     def read(self, source: ImageSource, bgr: bool = False) -> NDArray[np.uint8]:
         """The host's part."""
-        return read_image(source, self.size, self.fit, self.white, bgr)
+        return read_image(source, self.size, self.framing, self.white, bgr)
 
 
 class MenuRow(msgspec.Struct, frozen=True):
@@ -61,6 +67,7 @@ class Origin(msgspec.Struct, frozen=True):
     seed: int
     offramp_version: str
     keeps_head: bool = False  # whether the last exit is the user's own classifier
+    classifier_accuracy: float | None = None  # of that, if labels and not its answers are the aim
     fine_tuned: bool = False
     profile: str | None = None  # the machine that the plan is for, if it was another
     backbone_milliseconds: float = 0  # an image, through the reference's whole backbone in FP32

@@ -2,20 +2,18 @@
 
 import io
 from functools import lru_cache
-from typing import TYPE_CHECKING, Literal, TypeAlias
+from typing import TYPE_CHECKING
 
 import numpy as np
 from numpy.typing import NDArray
 from PIL import ExifTags, Image
 
 from offramp.images.depth import Reopen, White, deep_pixels
+from offramp.images.framing import Framing
 
 if TYPE_CHECKING:
     from PIL.ImageCms import ImageCmsTransform
 
-Fit: TypeAlias = Literal["squash", "crop", "pad"]
-
-_BICUBIC = Image.Resampling.BICUBIC
 # `ImageOps.exif_transpose` also rewrites the metadata, which fails on some cameras' tags.
 _TURNS = {
     2: Image.Transpose.FLIP_LEFT_RIGHT,
@@ -29,7 +27,7 @@ _TURNS = {
 
 
 def render(
-    image: Image.Image, size: tuple[int, int] | None, fit: Fit, white: White,
+    image: Image.Image, size: tuple[int, int] | None, framing: Framing, white: White,
     reopen: Reopen | None = None,
 ) -> NDArray[np.uint8]:  # fmt: skip
     """Return height × width × 3 RGB pixels, leaving `image` as it was."""
@@ -44,7 +42,7 @@ def render(
     image = _opaque(image if turn is None else image.transpose(turn))
     height, width = size or (image.height, image.width)
     # Colours are converted late, when there are few pixels left and grey is still one channel.
-    image = _srgb(_resized(image, width, height, fit), profile)
+    image = _srgb(framing.resized(image, width, height), profile)
     if image.size != (width, height):
         left, top = (width - image.width) // 2, (height - image.height) // 2
         image = image.crop((-left, -top, width - left, height - top))  # the outside is black
@@ -67,20 +65,6 @@ def _opaque(image: Image.Image) -> Image.Image:
     background = Image.new(mode, image.size, "white")
     background.paste(layer, mask=layer)
     return background
-
-
-def _resized(image: Image.Image, width: int, height: int, fit: Fit) -> Image.Image:
-    if image.size == (width, height):
-        return image
-    scales = (width / image.width, height / image.height)
-    if fit == "crop":
-        left = max(0, (image.width - width / max(scales)) / 2)
-        top = max(0, (image.height - height / max(scales)) / 2)
-        centre = (left, top, image.width - left, image.height - top)
-        return image.resize((width, height), _BICUBIC, centre)
-    if fit == "pad":
-        width, height = (max(1, round(side * min(scales))) for side in image.size)
-    return image.resize((width, height), _BICUBIC)
 
 
 def _srgb(image: Image.Image, profile: object) -> Image.Image:

@@ -20,7 +20,8 @@ from offramp.errors import ImageError, ImageTooLarge
 from offramp.extras import needs_extra
 from offramp.images.arrays import as_pixels, is_array
 from offramp.images.depth import Deep, White, deep_pixels
-from offramp.images.pixels import Fit, render
+from offramp.images.framing import Fit, Framing
+from offramp.images.pixels import render
 
 ImageSource: TypeAlias = str | os.PathLike[str] | bytes | Image.Image | ArrayLike
 
@@ -53,32 +54,33 @@ _TOO_MANY_PIXELS = (
 
 
 def read_image(
-    source: ImageSource, size: tuple[int, int] | None, fit: Fit = "squash", white: White = "guess",
-    bgr: bool = False,
+    source: ImageSource, size: tuple[int, int] | None, fit: Fit | Framing = "squash",
+    white: White = "guess", bgr: bool = False,
 ) -> NDArray[np.uint8]:  # fmt: skip
     """Return C-contiguous height × width × 3 RGB pixels, at `size` (height, width) if given.
 
     `white` is for pixels of more than 8 bits, and `bgr` for arrays. The result may be read-only, or
     `source` itself. Raises ImageError, without the path.
     """
+    framing = Framing(fit) if isinstance(fit, str) else fit
     if is_array(source):
         pixels = as_pixels(source, bgr)
         if pixels.itemsize > 1:
             source = Deep(pixels.astype(np.float32)).eight_bit(white)
-        elif pixels.shape == (*(size or pixels.shape[:2]), 3):
+        elif pixels.shape == (*(size or pixels.shape[:2]), 3) and framing.keeps_all:
             return np.ascontiguousarray(pixels)
         else:
             source = Image.fromarray(pixels)
     with _decoding():
         if isinstance(source, Image.Image):
             _check_pixels(source)
-            return render(source, size, fit, white)
+            return render(source, size, framing, white)
         with _open_stream(source) as stream, _open_image(stream) as image:
             _check_pixels(image)
-            if size is not None:
+            if size is not None and framing.crop_fraction is None:
                 side = 2 * max(size)  # on both axes, as the picture may yet be turned
                 image.draft(None, (side, side))
-            return render(image, size, fit, white, partial(_open_image, stream))
+            return render(image, size, framing, white, partial(_open_image, stream))
 
 
 def read_deep(path: Path) -> Deep | None:

@@ -1,6 +1,7 @@
 """Find the network that a backbone spec names, with the size and scaling that it expects."""
 
 import difflib
+import importlib
 import inspect
 from collections.abc import Callable, Collection
 from contextlib import redirect_stdout
@@ -13,8 +14,11 @@ import numpy as np
 import tensorflow as tf
 
 from offramp.errors import BackboneError, OfframpError
-from offramp_export.backbones.backbone import is_named
+from offramp.extras import needs_extra
 from offramp_export.backbones.imported import Normalisation
+from offramp_export.backbones.keras_source.files import open_model
+from offramp_export.backbones.processors import Processing, read_processor
+from offramp_export.backbones.specs import TIMM, TRANSFORMERS, InMemory, is_named
 from offramp_export.graph.image_input import Size
 
 IMAGENET_SIZE = (224, 224)
@@ -37,6 +41,8 @@ def load(spec: str, size: Size | None) -> Network:
     if is_named(spec):  # or unnamed layers are numbered on from the last network's
         keras.backend.clear_session()
     try:
+        if isinstance(spec, InMemory):
+            return _keras_network(_copy_of(spec.network), size)
         if spec.startswith("keras:"):
             return _application(spec.removeprefix("keras:"), size)
         if "://" in spec:
@@ -44,11 +50,14 @@ def load(spec: str, size: Size | None) -> Network:
         path = Path(spec)
         if not path.exists():
             raise BackboneError(f"The backbone {spec} does not exist.")
-        return _saved_model(path, size) if path.is_dir() else _keras_file(path, size)
+        if path.is_dir():
+            return _saved_model(path, size)
+        with needs_extra("tensorflow"):
+            return _keras_network(open_model(path), size)
     except OfframpError:
         raise
     except Exception as error:  # Keras reports even a failed download as a bare Exception
-        raise BackboneError(f"Cannot load {spec}: {summary(error)}") from error
+        raise BackboneError(f"Cannot load {spec}: {summary(error)}{_in_pytorch(spec)}") from error
 
 
 def summary(error: Exception, limit: int | None = 300) -> str:
@@ -75,7 +84,8 @@ def _application(name: str, size: Size | None) -> Network:
 
 
 def _preset(handle: str, size: Size | None) -> Network:
-    import keras_hub  # slow, and only presets need it
+    with needs_extra("tensorflow"):
+        import keras_hub  # slow, and only presets need it
 
     if converter := keras_hub.layers.ImageConverter.from_preset(handle):
         size = size or _fixed_size((None, *(converter.image_size or (None, None))))
@@ -83,7 +93,8 @@ def _preset(handle: str, size: Size | None) -> Network:
         normalisation: Normalisation | None = measure_normalisation(converter)
         settings = {}
     else:
-        size, normalisation = _transformers_preprocessing(handle, size)
+        own_size, normalisation, _ = _transformers_preprocessing(handle)
+        size = size or own_size
         # A transformer's size is part of its layers, and DINOv2's own is 518 px.
         resamples = "position_embedding_shape" in _backbone_arguments(handle)
         settings = {"image_shape": (*size, 3)} if size and resamples else {}
@@ -98,54 +109,22 @@ def _backbone_arguments(handle: str) -> Collection[str]:
     return inspect.signature(get_preset_loader(handle).check_backbone_class()).parameters
 
 
-def _transformers_preprocessing(
-    handle: str, size: Size | None
-) -> tuple[Size | None, Normalisation | None]:
+def _transformers_preprocessing(handle: str) -> Processing:
     """KerasHub does not read the file in which a Transformers repository states it."""
     from keras_hub.src.utils.preset_utils import check_file_exists, load_json
 
     if not check_file_exists(handle, _TRANSFORMERS_PREPROCESSING):
-        return size, None
-    settings = load_json(handle, _TRANSFORMERS_PREPROCESSING)
-    sides = settings.get("crop_size") or settings.get("size")
-    if isinstance(sides, dict):
-        sides = (
-            sides.get("height", sides.get("shortest_edge")),
-            sides.get("width", sides.get("shortest_edge")),
-        )
-    size = size or _fixed_size((None, *np.broadcast_to(sides, 2).tolist()))
-    if not (settings.get("do_normalize") and "image_mean" in settings):
-        return size, None
-    scale = settings.get("rescale_factor", 1 / 255) if settings.get("do_rescale", True) else 1
-    mean, std = (
-        np.divide(settings[x], scale).round(3).tolist() for x in ("image_mean", "image_std")
-    )
-    return size, {"mean": mean, "std": std, "bgr": False}
+        return Processing()
+    return read_processor(load_json(handle, _TRANSFORMERS_PREPROCESSING))
 
 
-def _keras_file(path: Path, size: Size | None) -> Network:
-    try:
-        model = keras.saving.load_model(
-            path, custom_objects=_application_layers(), compile=False, safe_mode=True
-        )
-    except (ValueError, TypeError) as error:
-        if "safe_mode" not in summary(error, limit=None):
-            raise
-        raise BackboneError(
-            f"{path} holds Python code, such as a Lambda layer, which Offramp does not run.\n"
-            "If you trust it, load it in Keras and write a SavedModel with model.export(FOLDER)."
-        ) from error
-    return _keras_network(model, size)
-
-
-def _application_layers() -> dict[str, type]:
-    """The layers that Keras's applications define for themselves, which files cannot find."""
-    return {
-        name: member
-        for _, build in inspect.getmembers(keras.applications, inspect.isfunction)
-        for name, member in inspect.getmembers(inspect.getmodule(build), inspect.isclass)
-        if member.__module__ == build.__module__
-    }
+def _in_pytorch(spec: str) -> str:
+    """Advice for a preset that failed."""
+    if not spec.startswith("hf://"):
+        return ""
+    owner, _, name = spec.removeprefix("hf://").partition("/")
+    other = f"{TIMM}{name}" if owner == "timm" else f"{TRANSFORMERS}{owner}/{name}"
+    return f"\nKerasHub reads few architectures. With the torch extra, give {other} instead."
 
 
 def _saved_model(folder: Path, size: Size | None) -> Network:
@@ -165,15 +144,29 @@ def _saved_model(folder: Path, size: Size | None) -> Network:
     return Network(run, [], size or _fixed_size(shape), channels)
 
 
+def _copy_of(model: Any) -> Any:
+    """Conversion changes a model's settings, and the user may go on training theirs."""
+    library = importlib.import_module("keras" if isinstance(model, keras.Model) else "tf_keras")
+    classes = {type(layer).__name__: type(layer) for layer in model._flatten_layers()}
+    with library.utils.custom_object_scope(classes):
+        twin = library.models.clone_model(model)
+    twin.set_weights(model.get_weights())
+    return twin
+
+
 def _keras_network(
     model: Any, size: Size | None, normalisation: Normalisation | None = None
 ) -> Network:
     shape = _only(model.inputs, "input").shape
-    structure = model.inputs[0] if isinstance(model, keras.Sequential) else model.input
-    layers = model._flatten_layers(include_self=False)
+    is_keras_3 = isinstance(model, keras.Model)
+    structure = model.inputs[0] if hasattr(model, "add") else model.input  # a Sequential has `add`
+    layers = list(model._flatten_layers(include_self=False))
     for layer in [model, *layers]:
-        layer.dtype_policy = "float32"  # mixed precision was for training
-        if isinstance(layer, keras.Model):
+        if is_keras_3:
+            layer.dtype_policy = "float32"  # mixed precision was for training
+        else:
+            layer._set_dtype_policy("float32")
+        if hasattr(layer, "layers"):
             layer.input_spec = None  # or it refuses any size but the one it was built at
 
     def run(images: Any) -> Any:

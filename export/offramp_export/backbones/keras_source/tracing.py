@@ -143,6 +143,11 @@ def _rewrite_erfc(graph: ir.Graph) -> None:
 def _refuse_foreign_operators(graph: ir.Graph, layers: list[str]) -> None:
     names = dict(zip(graph.outputs, layers, strict=False))
     for node in graph:
+        if "Random" in node.op_type or node.op_type.startswith(("Stateless", "ImageProjective")):
+            raise BackboneError(
+                f"The layer {_layer_of(node, names)!r} was saved with its random augmentation on. "
+                "Give the model's .keras file, in which that is off, or leave the layer out."
+            )
         if not onnx.defs.has(node.op_type, node.domain):
             raise BackboneError(
                 f"The operator {node.op_type} in layer {_layer_of(node, names)!r} has no ONNX "

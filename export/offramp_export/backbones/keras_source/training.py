@@ -34,6 +34,8 @@ _LONGEST_GRADIENT = 5.0  # batch norms are frozen, so nothing else would catch a
 def tune(spec: str, size: Size, lesson: Lesson) -> Imported:
     with quiet():
         network = load(spec, size)
+    if not all(isinstance(layer, keras.Layer) for layer in network.layers):
+        raise BackboneError(f"{spec} is a Keras 2 model, and --fine-tune trains in Keras 3.")
     Tuner(network, lesson.taps, lesson.inputs, lesson.labels).tune(
         lesson.schedule, lesson.checkpoint
     )

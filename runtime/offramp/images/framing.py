@@ -1,0 +1,60 @@
+"""How a picture takes the size and shape of a network's input."""
+
+import math
+from collections.abc import Callable
+from typing import Literal, NamedTuple, TypeAlias
+
+from PIL import Image
+
+Fit: TypeAlias = Literal["squash", "crop", "pad"]
+Interpolation: TypeAlias = Literal["bicubic", "bilinear"]
+
+_MOST_CUT_AWAY = 50  # times the input; a sliver that was resized whole could fill the memory
+
+
+class Framing(NamedTuple):
+    """With a `crop_fraction`, it gives the very pixels of torchvision's Resize and CenterCrop."""
+
+    fit: Fit = "squash"
+    crop_fraction: float | None = None
+    interpolation: Interpolation = "bicubic"
+
+    def __str__(self) -> str:
+        fraction = "" if self.keeps_all else f", crop fraction {self.crop_fraction:g}"
+        return f"{self.fit}{fraction}, {self.interpolation}"
+
+    @property
+    def keeps_all(self) -> bool:
+        """Of a picture that has the input's size already."""
+        return self.crop_fraction in (None, 1)
+
+    def before_cropping(self, side: int) -> int:
+        return math.floor(side / (self.crop_fraction or 1) + 1e-6)
+
+    def resized(self, image: Image.Image, width: int, height: int) -> Image.Image:
+        """At most of that size. One that is smaller is to be padded."""
+        if image.size == (width, height) and self.keeps_all:
+            return image
+        resampling = Image.Resampling[self.interpolation.upper()]
+        outer = self.before_cropping(width), self.before_cropping(height)
+        scales = outer[0] / image.width, outer[1] / image.height
+        whole: tuple[float, float] = outer
+        if self.fit == "pad":
+            whole = _each(image, lambda side: max(1, round(side * min(scales))))
+        elif self.fit == "crop" and self.crop_fraction is None:
+            whole = _each(image, lambda side: side * max(scales))
+        elif self.fit == "crop":
+            whole = _each(image, lambda side: math.floor(side * max(scales) + 1e-6))
+        width, height = min(width, round(whole[0])), min(height, round(whole[1]))
+        left, top = max(0, whole[0] - width) / 2, max(0, whole[1] - height) / 2
+        if self.crop_fraction is not None and math.prod(whole) < _MOST_CUT_AWAY * width * height:
+            left, top = round(left), round(top)
+            image = image.resize((int(whole[0]), int(whole[1])), resampling)
+            return image.crop((left, top, left + width, top + height))
+        left, top = left * image.width / whole[0], top * image.height / whole[1]
+        centre = left, top, image.width - left, image.height - top
+        return image.resize((width, height), resampling, centre)
+
+
+def _each(image: Image.Image, length: Callable[[int], float]) -> tuple[float, float]:
+    return length(image.width), length(image.height)
