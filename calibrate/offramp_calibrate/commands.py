@@ -1,18 +1,27 @@
-"""`offramp calibrate` and `offramp evaluate`."""
+"""`offramp calibrate`, `offramp evaluate` and `offramp audit`."""
 
 import json
 import sys
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 import click
 
-from offramp.data.datasets import read_dataset
 from offramp.extras import needs_extra
 from offramp.model import load
-from offramp.options import device_options, include_option, json_option, model_argument
-from offramp.terminal import percent, print_model, print_table
-from offramp_calibrate.evaluation import Evaluation, evaluate
+from offramp.options import (
+    device_options,
+    include_option,
+    json_option,
+    min_recall_option,
+    model_argument,
+)
+from offramp.terminal import percent, print_model, print_table, printable
+from offramp_calibrate.auditing import audit_images
+from offramp_calibrate.evaluation import Evaluation, evaluate_data
+
+_LISTED_CLASSES, _LARGEST_MATRIX = 12, 8
 
 
 @click.command("calibrate")
@@ -20,6 +29,7 @@ from offramp_calibrate.evaluation import Evaluation, evaluate
 @click.option("--alpha", type=float, help="The accuracy it may lose.  [default: as it is]")
 @click.option("--data", metavar="DATA", help="Newly collected labelled images.")
 @click.option("--unlabelled", metavar="FOLDER", help="Newly collected images without labels.")
+@min_recall_option
 @include_option
 @device_options()
 def calibrate_command(**settings: Any) -> None:
@@ -56,19 +66,18 @@ def evaluate_command(
             from offramp_calibrate.report import check_report_path, write_report
 
         check_report_path(report)
-    opened = load(model, **device)
-    evaluation = evaluate(opened, read_dataset(data, "evaluate", include, opened.classes))
+    evaluation = evaluate_data(model, data, include, **device)
     if as_json:
         print(json.dumps(evaluation.summary()))
     else:
-        _print_evaluation(evaluation)
+        print_evaluation(evaluation)
     if report is not None:
         sys.stdout.flush()  # the results stand, whatever becomes of the report
         write_report(evaluation, report)
     return int(evaluation.unreadable > 0)
 
 
-def _print_evaluation(evaluation: Evaluation) -> None:
+def print_evaluation(evaluation: Evaluation) -> None:
     summary = evaluation.summary()
     columns = (
         summary[key] for key in ("exit_shares", "exit_accuracies", "exit_calibration_errors")
@@ -78,6 +87,7 @@ def _print_evaluation(evaluation: Evaluation) -> None:
         for stage, *values in zip(evaluation.model.stages, *columns, strict=True)
     ]
     print_table(["", "exit", "share", "accuracy", "calibration error"], rows)
+    _print_classes(summary)
     print(
         f"Accuracy {summary['accuracy']:.2%}, macro accuracy {summary['macro_accuracy']:.2%}, "
         f"calibration error {percent(summary['calibration_error'])}, on {summary['images']} images."
@@ -87,4 +97,73 @@ def _print_evaluation(evaluation: Evaluation) -> None:
     if evaluation.strangers:
         print(
             "Of {strangers} of other classes, rejected: {strangers_rejected:.2%}.".format(**summary)
+        )
+
+
+def _print_classes(summary: dict[str, Any]) -> None:
+    """The weakest first and, if they are few, what each was taken for."""
+    names, columns = list(summary["classes"]), ("recall", "recall_low", "recall_high", "precision")
+    taken_for = names if len(names) <= _LARGEST_MATRIX else []
+    present = [(x, y) for x, y in summary["classes"].items() if y["images"]]
+    rows = [
+        [name, str(each["images"]), *(percent(each[key]) for key in columns)]
+        + [str(count) for count in summary["confusion"][names.index(name)][: len(taken_for)]]
+        for name, each in sorted(present, key=lambda item: item[1]["recall"])[:_LISTED_CLASSES]
+    ]
+    header = ["class", "images", "recall", "from", "to", "precision"]
+    print()
+    print_table([*header, *(f"as {name}" for name in taken_for)], rows)
+    if len(present) > _LISTED_CLASSES:
+        print(f"These are the weakest of {len(present)} classes. --json has them all.")
+    print()
+    for floor in summary["floors"]:
+        print(
+            printable(f"Recall of {', '.join(floor['classes'])}: {percent(floor['recall'])} ")
+            + f"(floor {floor['floor']:g}), with {percent(floor['false_alarms'])} false alarms."
+        )
+
+
+@click.command("audit")
+@model_argument
+@click.argument("inputs", nargs=-1, required=True, metavar="FILE_OR_FOLDER...")
+@include_option
+@json_option
+@device_options()
+def audit_command(
+    model: str, inputs: tuple[str, ...], include: tuple[str, ...], as_json: bool, **device: Any
+) -> int:
+    """Check a model on images without labels. The status is 1 if they raise an alarm."""
+    opened = load(model, **device)
+    result = audit_images(opened, inputs, include)
+    if as_json:
+        print(json.dumps(result))
+    else:
+        _print_audit(result, opened.classes)
+    return int(result["alarm"])
+
+
+def _print_audit(result: dict[str, Any], classes: Sequence[str]) -> None:
+    rows = []
+    for name, shift in result["shifts"].items():
+        now, usual, what = shift["now"], shift["usual"], f"median {name}"
+        if isinstance(now, list):  # a mix, of which the part that moved most is shown
+            part = max(range(len(now)), key=lambda index: abs(now[index] - usual[index]))
+            what = (
+                f"labelled {classes[part]}" if name == "label_mix" else f"left at exit {part + 1}"
+            )
+            cells = [percent(usual[part]), percent(now[part])]
+        else:
+            cells = [f"{usual:.3g}", f"{now:.3g}"]
+        rows.append([what, *cells, f"{shift['distance']:.2f}", "SHIFTED" * shift["alarm"]])
+    print_table(["", "usual", "now", "distance", ""], rows)
+    verdicts = {True: "within alpha", False: "more than alpha allows", None: "too few to tell"}
+    print(
+        "Early answers differ from the last exit's on {changed:.2%} of {images} images, against "
+        "{changed_at_export:.2%} at export: ".format(**result)
+        + f"{verdicts[result['within_alpha']]}."
+    )
+    if result["alarm"]:
+        print(
+            "Alarm: the promise may not hold for these images. Check the camera, label some of "
+            "them for `offramp evaluate`, and then calibrate or export on them."
         )

@@ -1,6 +1,8 @@
 """Score a model on labelled images. It needs nothing beyond the runtime."""
 
 import logging
+import math
+import os
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from itertools import compress
@@ -9,11 +11,12 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from offramp.data.datasets import Dataset
+from offramp.data.datasets import Dataset, read_dataset
 from offramp.errors import DataError, ImageError, ModelError
 from offramp.format.folder import CALIBRATION
+from offramp.format.metadata import Floor, StageInfo
 from offramp.images.decoding import batched, decode_all
-from offramp.model import Model
+from offramp.model import Model, load
 from offramp.progress import track
 from offramp_calibrate.evidence import UNKNOWN, Floats, Integers, Outcomes, shares
 from offramp_calibrate.record import Record
@@ -22,7 +25,7 @@ from offramp_calibrate.sketches import are_among
 
 log = logging.getLogger(__name__)
 
-_BINS = 10
+_BINS, _Z = 10, 1.96
 
 
 @dataclass(frozen=True)
@@ -50,6 +53,9 @@ class Evaluation:
             "images": len(right),
             "accuracy": float(right.mean()),
             "macro_accuracy": macro_accuracy(self.labels, self.answers),
+            "classes": dict(zip(self.model.classes, self._by_class(), strict=True)),
+            "confusion": self._confusion().tolist(),
+            "floors": [self._of_floor(floor) for floor in self.model.stages[0].floors],
             "exit_shares": shares(self.leaves, len(at_exit)).tolist(),
             "exit_accuracies": [float(right[at].mean()) if at.any() else None for at in at_exit],
             "calibration_error": error(answered),
@@ -60,6 +66,49 @@ class Evaluation:
             "unreadable": self.unreadable,
             "seen_in_training": self.seen_in_training,
         }
+
+    def _confusion(self) -> Integers:
+        """Labels × answers. A rejected image is in no column."""
+        count, answered = len(self.model.classes), self.answers != UNKNOWN
+        cells = (count * self.labels + self.answers)[answered]
+        return np.bincount(cells, minlength=count**2).reshape(count, count)
+
+    def _by_class(self) -> Iterator[dict[str, Any]]:
+        confusion = self._confusion()
+        sizes = np.bincount(self.labels, minlength=len(confusion))
+        counts = (each.tolist() for each in (sizes, confusion.diagonal(), confusion.sum(axis=0)))
+        for images, right, given in zip(*counts, strict=True):
+            precision = right / given if given else None
+            yield {"images": images, **recall_figures(right, images), "precision": precision}
+
+    def _of_floor(self, floor: Floor) -> dict[str, Any]:
+        members = class_numbers(floor.classes, self.model.classes)
+        own, flagged = np.isin(self.labels, members), np.isin(self.answers, members)
+        return {
+            "classes": list(floor.classes),
+            "floor": floor.recall,
+            **recall_figures(int(flagged[own].sum()), int(own.sum())),
+            "false_alarms": None if own.all() else float(flagged[~own].mean()),
+        }
+
+
+def recall_figures(right: int, images: int) -> dict[str, float | None]:
+    """With Wilson's 95% interval."""
+    if not images:
+        return dict.fromkeys(["recall", "recall_low", "recall_high"])
+    middle = (right + _Z**2 / 2) / (images + _Z**2)
+    reach = _Z * math.sqrt(right * (images - right) / images + _Z**2 / 4) / (images + _Z**2)
+    low, high = (middle - reach) * (right > 0), 1 if right == images else middle + reach
+    return {"recall": right / images, "recall_low": low, "recall_high": high}
+
+
+def evaluate_data(
+    model: Model | str | os.PathLike[str], data: str | os.PathLike[str],
+    include: Sequence[str] = (), **device: Any,
+) -> Evaluation:  # fmt: skip
+    opened = model if isinstance(model, Model) else load(model, **device)
+    globs = [include] if isinstance(include, str) else include
+    return evaluate(opened, read_dataset(data, "evaluate", globs, opened.classes))
 
 
 def evaluate(model: Model, dataset: Dataset) -> Evaluation:
@@ -115,6 +164,16 @@ def score_every_exit(model: Model, pictures: Sequence[Picture]) -> list[Outcomes
         for batch in batched(pixels, model.device.batch_size)
     ]
     return [Outcomes.join(parts) for parts in zip(*by_batch, strict=True)]
+
+
+def as_they_lean(exits: Sequence[Outcomes], stages: Sequence[StageInfo]) -> list[Outcomes]:
+    """Those that decide, in a model with floors on recall."""
+    return [
+        Outcomes.of(exit.all_scores(len(x.classes)) + np.array(x.leans), "margin")
+        if x.leans
+        else exit
+        for exit, x in zip(exits, stages, strict=True)
+    ]
 
 
 def class_accuracies(labels: Integers, answers: Integers) -> dict[int, float]:

@@ -71,6 +71,12 @@ class Outcomes:
     def surest_first(self) -> Integers:
         return np.argsort(-self.confidence, kind="stable")
 
+    def all_scores(self, class_count: int) -> Floats:
+        """Images × classes, with those that were not kept at their mean."""
+        scores = np.repeat(self.others.astype(np.float32)[:, np.newaxis], class_count, axis=1)
+        np.put_along_axis(scores, self.classes, self.scores, axis=1)
+        return scores
+
     def take(self, rows: Mask) -> "Outcomes":
         return Outcomes(*(array[rows] for array in self._arrays()))
 
@@ -94,6 +100,7 @@ class Evidence:
     newest: Mask | None = None  # the images of the latest calibration on new data
     previous: Mask | None = None  # the last such images before them that were enough for a bound
     altered: Mask | bool = False  # which images are copies that were altered for training
+    guards: Sequence[Callable[[Integers], bool]] = ()  # what else a cascade's answers must pass
 
     @property
     def forgiving(self) -> Mask:

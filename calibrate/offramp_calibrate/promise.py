@@ -11,7 +11,7 @@ from itertools import takewhile
 
 import numpy as np
 
-from offramp_calibrate.evidence import RISK, Evidence, Integers
+from offramp_calibrate.evidence import RISK, Evidence, Integers, route
 from offramp_calibrate.losses import Loss, LossMeter, are_enough
 from offramp_calibrate.schedule import Gate, change_chances, less_sure_half, spend
 
@@ -75,8 +75,11 @@ class Promise:
 
     def _passes(self, thresholds: list[float]) -> bool:
         """Images that are too few to show that a rung holds can still speak against it."""
-        return self.loss(thresholds).bound <= self.alpha and all(
-            meter.loss(thresholds).estimate <= self.alpha for meter in self._too_few
+        evidence = self.evidence
+        return (
+            self.loss(thresholds).bound <= self.alpha
+            and all(meter.loss(thresholds).estimate <= self.alpha for meter in self._too_few)
+            and all(guard(route(evidence.exits, thresholds)[1]) for guard in evidence.guards)
         )
 
     def _ladder(self) -> Iterator[list[float]]:

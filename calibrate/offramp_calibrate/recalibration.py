@@ -4,6 +4,7 @@ import logging
 import os
 from collections.abc import Sequence
 from dataclasses import replace
+from itertools import compress
 from pathlib import Path
 
 import numpy as np
@@ -19,6 +20,7 @@ from offramp_calibrate.copies import find_originals
 from offramp_calibrate.duplicates import find_groups
 from offramp_calibrate.evaluation import score_every_exit
 from offramp_calibrate.evidence import UNKNOWN, Evidence, Integers, Mask, Outcomes
+from offramp_calibrate.floors import FloorSpecs, parse_floors, with_floors
 from offramp_calibrate.promise import Promise
 from offramp_calibrate.publishing import check_target, publishing
 from offramp_calibrate.record import Record
@@ -28,9 +30,10 @@ from offramp_calibrate.samples import (
     class_numbers,
     find_unlabelled,
     group_names_of,
+    looks_in,
     read_pictures,
 )
-from offramp_calibrate.settings import calibrated, check_alpha, explain_limits
+from offramp_calibrate.settings import calibrated, check_alpha, check_floors_apply, explain_limits
 from offramp_calibrate.soundness import check_for_masks
 
 log = logging.getLogger(__name__)
@@ -45,14 +48,26 @@ def calibrate(
     threads: int | None = None,
     batch_size: int | None = None,
     include: Sequence[str] = (),
+    min_recall: FloorSpecs = (),
 ) -> tuple[StageInfo, ...]:
-    """Rewrite the model's thresholds in place, and return its stages' new metadata."""
+    """Rewrite the model's thresholds in place, and return its stages' new metadata.
+
+    Floors on recall stay, unless `min_recall` gives others.
+    """
     folder = Path(model)
     with publishing(folder, _check_model) as draft:  # first, so two calibrations never interleave
         stages, graphs = read_folder(folder)
         alpha = stages[0].alpha if alpha is None else alpha
         check_alpha(alpha)
-        record = Record.load(folder, stages[0])
+        record, first = Record.load(folder, stages[0]), stages[0]
+        floors = parse_floors(min_recall, first.classes) if min_recall else first.floors
+        if floors:
+            check_floors_apply(first.rule, first.rejects, record.evidence.mimics_classifier)
+        if floors and not (record.evidence.last_is_reference or first.floors):
+            log.warning(
+                "This model does not hold its reference, so with a floor alpha counts against its "
+                "last exit. An export with --min-recall keeps the reference."
+            )
         if data is not None or unlabelled is not None:
             opened = Model(folder, choose_device(device, threads, batch_size, folder))
             labelled = None
@@ -65,14 +80,14 @@ def calibrate(
             check_for_masks(pictures)
             record = _with_pictures(record, opened, pictures, alpha)
         if rule_named(stages[0].rule).promises:
-            _check_reach(record.evidence, stages, alpha)
+            _check_reach(with_floors(record.evidence, floors, first.classes)[0], stages, alpha)
         elif rule_named(stages[0].rule).is_fixed:
             log.warning("The threshold is fixed, so it stays. Export with another --threshold.")
         elif unlabelled is not None:
             log.warning(
                 "The rule %s needs labels, so unlabelled images change nothing.", stages[0].rule
             )
-        stages = calibrated(stages, record.evidence, alpha)
+        stages = calibrated(stages, record, alpha, floors)
         for stage, (graph, _) in zip(stages, graphs, strict=True):
             write_stage(stage_path(draft, stage.stage), graph, stage)
         (draft / WEIGHTS).write_bytes(graphs[0].weights)
@@ -161,7 +176,8 @@ def _with_pictures(
     hashes = np.concatenate([record.hashes, [picture.hash for picture in pictures]])
     fitted = np.concatenate([record.fitted, np.zeros(len(pictures), bool)])
     images = hashes[kept], sketches[kept], classes[kept], names[kept], fitted[kept]
-    return Record(*images, evidence, record.has_outlines)
+    looks = np.vstack([record.looks, looks_in(list(compress(pictures, new)))])
+    return Record(*images, evidence, looks, record.has_outlines)
 
 
 def _added_earlier(record: Record, pictures: Sequence[Picture]) -> Mask:

@@ -7,10 +7,11 @@ from pathlib import Path
 import numpy as np
 from numpy.typing import NDArray
 
+from offramp.auditing import LOOKS
 from offramp.errors import ModelError
 from offramp.format.folder import CALIBRATION
 from offramp.format.metadata import StageInfo
-from offramp_calibrate.evidence import UNKNOWN, Evidence, Integers, Outcomes
+from offramp_calibrate.evidence import UNKNOWN, Evidence, Floats, Integers, Outcomes
 from offramp_calibrate.samples import Picture
 from offramp_calibrate.sketches import Sketches, stacked
 
@@ -29,6 +30,7 @@ class Record:
     group_names: NDArray[np.bytes_]  # digests of the data list's groups, empty for none
     fitted: NDArray[np.bool_]  # whether the heads were fitted on the image
     evidence: Evidence  # on those of the images that have out-of-fold scores
+    looks: Floats  # the last so many images × `LOOKS`; format 1 kept none
     has_outlines: bool = False
 
     def sketches_of(self, pictures: Sequence[Picture]) -> Sketches:
@@ -38,6 +40,7 @@ class Record:
     def save(self, folder: Path, export_id: str) -> None:
         arrays = {name: getattr(self, name) for name in _IMAGES}
         arrays["outlines" if self.has_outlines else "signatures"] = self.sketches
+        arrays["looks"] = self.looks
         arrays |= {name: getattr(self.evidence, name) for name in _EVIDENCE}
         arrays |= {x: value for x in _LATER if (value := getattr(self.evidence, x)) is not None}
         for number, exit in enumerate(self.evidence.exits, 1):
@@ -62,6 +65,7 @@ class Record:
                 has_outlines = "outlines" in arrays
                 sketches = arrays["outlines" if has_outlines else "signatures"]
                 images = {name: arrays[name] for name in _IMAGES}
+                images["looks"] = arrays.get("looks", np.empty((0, len(LOOKS)), np.float32))
                 return cls(
                     sketches=sketches, evidence=evidence, has_outlines=has_outlines, **images
                 )

@@ -11,6 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 from PIL import Image
 
+from offramp.auditing import LOOKS, looks_of
 from offramp.data.datasets import Dataset
 from offramp.data.walking import find_images
 from offramp.devices.choosing import Device
@@ -18,7 +19,7 @@ from offramp.errors import DataError, ImageError
 from offramp.format.metadata import Recipe
 from offramp.images.decoding import decode_all
 from offramp.progress import track
-from offramp_calibrate.evidence import UNKNOWN, Integers
+from offramp_calibrate.evidence import UNKNOWN, Floats, Integers
 from offramp_calibrate.sketches import outline_of, signature_of
 
 log = logging.getLogger(__name__)
@@ -33,6 +34,7 @@ class Picture:
     outline: bytes
     signature: bytes
     is_flat: bool  # whether it is nearly all in a few tones, as a mask is
+    looks: tuple[float, ...]
     label: str | None = None
     groups: frozenset[bytes] = frozenset()  # digests; several if its copies were in several
 
@@ -41,7 +43,8 @@ class Picture:
         grey = Image.fromarray(pixels).convert("L")
         commonest = sum(sorted(grey.histogram())[-_FLAT_TONES:])
         is_flat = commonest > _FLAT_SHARE * grey.width * grey.height
-        return cls(path, hash_of(pixels), outline_of(grey), signature_of(grey), is_flat, label)
+        sketches = outline_of(grey), signature_of(grey)
+        return cls(path, hash_of(pixels), *sketches, is_flat, looks_of(pixels), label)
 
 
 def hash_of(pixels: NDArray[np.uint8]) -> bytes:
@@ -50,6 +53,10 @@ def hash_of(pixels: NDArray[np.uint8]) -> bytes:
 
 def _digest(content: bytes | memoryview) -> bytes:
     return hashlib.sha256(content).hexdigest()[:32].encode()
+
+
+def looks_in(pictures: Sequence[Picture]) -> Floats:
+    return np.array([picture.looks for picture in pictures], np.float32).reshape(-1, len(LOOKS))
 
 
 def group_names_of(pictures: Sequence[Picture]) -> NDArray[np.bytes_]:

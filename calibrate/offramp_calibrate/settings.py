@@ -9,13 +9,17 @@ import numpy as np
 from msgspec.structs import replace
 
 from offramp.errors import UsageError
-from offramp.format.metadata import StageInfo
+from offramp.format.metadata import FORMAT_VERSION, Floor, StageInfo
 from offramp_calibrate.advice import advise
+from offramp_calibrate.auditing import usual_in
 from offramp_calibrate.classifiers import HEADS
+from offramp_calibrate.evaluation import class_accuracies
 from offramp_calibrate.evidence import UNKNOWN, Evidence, Integers, route, shares
 from offramp_calibrate.familiarity import refusal_threshold
+from offramp_calibrate.floors import with_figures, with_floors
 from offramp_calibrate.probabilities import fit_temperature, top_probability
 from offramp_calibrate.promise import Promise
+from offramp_calibrate.record import Record
 from offramp_calibrate.rules import rule_named
 
 log = logging.getLogger(__name__)
@@ -50,10 +54,19 @@ def with_thresholds(stages: Sequence[StageInfo], thresholds: Sequence[float]) ->
     ]
 
 
+def check_floors_apply(rule_name: str, rejects: bool, mimics_classifier: bool) -> None:
+    if mimics_classifier:
+        raise UsageError("--min-recall needs images that are labelled with the model's classes.")
+    if rejects or not rule_named(rule_name).promises:
+        raise UsageError("--min-recall goes with the default rule, and not with --reject.")
+
+
 def calibrated(
-    stages: Sequence[StageInfo], evidence: Evidence, alpha: float
+    stages: Sequence[StageInfo], record: Record, alpha: float, floors: Sequence[Floor]
 ) -> tuple[StageInfo, ...]:
     """The stages with new thresholds and temperatures, under a new id."""
+    raw, classes = record.evidence, stages[0].classes
+    evidence, leans = with_floors(raw, floors, classes)
     thresholds = model_thresholds(evidence, stages[0], alpha)
     leaves, answers = route(evidence.exits, thresholds)
     rule = rule_named(stages[0].rule)
@@ -64,19 +77,30 @@ def calibrated(
     advice = advise(promise, early, stages[0].classes, halves) if rule.promises else None
     labelled, export_id, result = evidence.labels != UNKNOWN, uuid.uuid4().hex, []
     answered_at = np.where(answers == UNKNOWN, UNKNOWN, leaves)
+    recalls = class_accuracies(evidence.labels[labelled], answers[labelled])
+    unleaned, usual = (
+        raw.exits[-1].answers,
+        usual_in(record, evidence, leaves, answers, len(classes)),
+    )
+    floors = [with_figures(each, classes, evidence.labels, answers, unleaned) for each in floors]
     for index, stage in enumerate(with_thresholds(stages, thresholds)):
         right = (answers == evidence.labels)[labelled & (answered_at == index)]
         result.append(
             replace(
                 stage,
+                format_version=FORMAT_VERSION if floors else stage.format_version,
                 export_id=export_id,
+                estimated_recalls=tuple(map(recalls.get, range(len(classes)))),
+                floors=tuple(floors),
+                leans=leans[index],
+                usual=None if index else usual,
                 alpha=alpha,
                 estimated_accuracy=float(np.mean((answers == evidence.labels)[labelled])),
                 estimated_loss=loss.estimate,
                 loss_bound=loss.bound if rule.promises else None,
                 advice=advice,
                 estimated_rejected=float(np.mean(answers[labelled] == UNKNOWN)),
-                temperature=_temperature(evidence, answered_at, index, stage),
+                temperature=_temperature(raw, answered_at, index, stage),
                 share=float(shares(leaves, len(stages))[index]),
                 accuracy=float(right.mean()) if len(right) else None,
             )

@@ -6,14 +6,17 @@ from typing import Any
 
 import click
 
-from offramp.options import Command, device_options, include_option
-from offramp.terminal import print_menu, print_model, print_table
+from offramp.options import Command, device_options, include_option, min_recall_option
+from offramp.terminal import print_menu, print_model, print_table, printable
+from offramp_calibrate.commands import print_evaluation
+from offramp_calibrate.evaluation import evaluate_data
 from offramp_export.backbones.backbone import Backbone
 from offramp_export.backbones.cuts import LAST
 from offramp_export.cache import open_cache
 from offramp_export.loading import open_backbones, specs_of
 from offramp_export.options import CHOICES, Options, SizeSpec
 from offramp_export.pipeline import export
+from offramp_export.plan.holdout import list_for
 from offramp_export.write.kit import write_kit
 
 _backbone = click.option(
@@ -50,6 +53,8 @@ def _numbers(text: str) -> list[float]:
 @click.option("--out", required=True, metavar="MODEL", help="The folder to write.")
 @click.option("--alpha", default=Options.alpha, help="The accuracy it may lose; 0.01 is a point.")
 @click.option("--max-ms", type=float, metavar="T", help="The most that the slowest image may take.")
+@min_recall_option
+@click.option("--holdout", type=float, metavar="SHARE", help="Set images aside, and test on them.")
 @click.option("--exits", metavar="A@112,B,last", help="Use these exits instead of searching.")
 @click.option("--unlabelled", metavar="FOLDER", help="More images, to set thresholds on.")
 @include_option
@@ -107,6 +112,10 @@ def export_command(backbones: Sequence[str], data: str | None, out: str, **setti
     print_model(stages)
     if stages[0].origin.menu:
         print_menu(stages[0].origin.menu)
+    if settings["holdout"]:
+        listed = list_for(Path(out))
+        print(f"\nOn the images that were set aside, which {printable(str(listed))} lists:")
+        print_evaluation(evaluate_data(out, listed, device=stages[0].origin.device))
 
 
 @click.command("exits")

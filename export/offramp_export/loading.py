@@ -16,14 +16,16 @@ from offramp.data.datasets import read_dataset
 from offramp.devices.choosing import choose_device
 from offramp.errors import DataError, UsageError
 from offramp.files import naming_the_disk
+from offramp_calibrate.floors import parse_floors
 from offramp_calibrate.samples import find_unlabelled
+from offramp_calibrate.settings import check_floors_apply
 from offramp_calibrate.soundness import check_for_masks
 from offramp_export.backbones.backbone import Backbone
 from offramp_export.backbones.preprocessing import at_one_size, framing_for, make_recipe
 from offramp_export.backbones.sources import DEFAULT_BACKBONES, load_backbones, tuner_for
 from offramp_export.backbones.specs import as_spec
 from offramp_export.cache import Cache, open_cache
-from offramp_export.lanes.exits import Exit
+from offramp_export.lanes.exits import Exit, Lane
 from offramp_export.lanes.features import Features
 from offramp_export.lanes.naming import parse_exits
 from offramp_export.lanes.networks import Networks
@@ -84,17 +86,23 @@ def load(
             for backbone, preset, mean, std, order in zip(backbones, *preprocessing, strict=True)
         }
         task = labelling or kept_classifier(dataset, backbones[-1], options.classes)
+        if options.holdout and task.mimics_classifier:
+            raise UsageError("--holdout needs images that are labelled with the model's classes.")
         classifier = task.classifier.backbone if task.classifier else None
         framing = framing_for(classifier, options.fit, options.crop_fraction, options.interpolation)
         if classifier:
             log.info("Pictures reach your classifier by: %s.", framing)
+        if floors := parse_floors(options.min_recall, task.classes):
+            request = options.request
+            check_floors_apply(request.rule_name, request.rejects, task.mimics_classifier)
         named = named_exits(backbones, task, options)
         backbones = [x for x in backbones if not named or any(y.backbone is x for y in named)]
-        _check_sizes(backbones, task)
+        _check_sizes(backbones, named, task)
         paths = [*(dataset.paths if dataset else ()), *unlabelled]
         white = options.white or settle_white(paths, here.threads)
         on_host = {"white": white, **framing._asdict()}
-        recipes = at_one_size({x: structs.replace(recipes[x], **on_host) for x in backbones})
+        recipes = {x: structs.replace(recipes[x], **on_host) for x in backbones}
+        recipes = at_one_size(recipes, [exit.lane.size for exit in named])
         if profile:
             check_same_networks(profile, backbones)
         unbatchable = [backbone.name for backbone in backbones if not backbone.batchable]
@@ -112,7 +120,7 @@ def load(
         _check_unpooled_size(named, len(pictures))
         networks = Networks(recipes, pictures, pixels, here, cache, named)
         split = Split.unrelated(pictures, task.labels(pictures, Features(networks)))
-        yield Job(options.request, task, split, networks, named, target, profile)
+        yield Job(options.request, task, split, networks, named, target, profile, floors=floors)
 
 
 def named_exits(backbones: Sequence[Backbone], task: Task, options: Options) -> list[Exit]:
@@ -134,12 +142,12 @@ def _check_combination(specs: Sequence[str], data: Location | None, options: Opt
         tuner_for(spec)
 
 
-def _check_sizes(backbones: Sequence[Backbone], task: Task) -> None:
+def _check_sizes(backbones: Sequence[Backbone], named: Sequence[Exit], task: Task) -> None:
     """An image that was decoded larger would reach a kept classifier with other pixels."""
     if not task.classifier:
         return
-    for backbone in backbones:
-        (height, width), size = task.classifier.lane.size, backbone.size
+    for lane in (*map(Lane.native, backbones), *(exit.lane for exit in named)):
+        (height, width), size, backbone = task.classifier.lane.size, lane.size, lane.backbone
         if size[0] > height or size[1] > width:
             raise UsageError(
                 f"{backbone.name} takes larger images than your classifier, whose answers would "

@@ -12,6 +12,7 @@ import numpy as np
 from offramp.errors import UsageError
 from offramp.images.framing import Fit, Interpolation
 from offramp_calibrate.classifiers import HEADS, LS_SVM
+from offramp_calibrate.floors import FloorSpecs
 from offramp_calibrate.rules import RULES
 from offramp_calibrate.scaling import SCALINGS
 from offramp_calibrate.settings import check_alpha
@@ -57,6 +58,8 @@ class Options:
 
     alpha: float = 0.01
     max_ms: float | None = None
+    min_recall: FloorSpecs = ()
+    holdout: float | None = None
     exits: str | Sequence[str] | None = None
     method: str = "auto"
     head: str | None = None
@@ -125,6 +128,10 @@ class Options:
             (
                 self.crop_fraction is not None and not 0.25 <= self.crop_fraction <= 1,
                 f"--crop-fraction is from 0.25 to 1, as in 0.875, not {self.crop_fraction}.",
+            ),
+            (
+                self.holdout is not None and not 0 < self.holdout < 1,
+                f"--holdout is a share between 0 and 1, such as 0.2, not {self.holdout}.",
             ),
             (self.seed < 0, f"The seed cannot be negative, as {self.seed} is."),
             (
@@ -213,6 +220,12 @@ class Options:
         if value is None or (isinstance(value, list) and not is_one_vector):
             return value or []
         return [value]
+
+    @property
+    def chooses_size(self) -> bool:
+        """Whether sizes above the backbones' own may be tried."""
+        is_settled = self.input_size or self.profile or self.fine_tune
+        return self.method != "paper" and not is_settled
 
     @property
     def globs(self) -> Sequence[str]:

@@ -101,7 +101,8 @@ def _check_against_chain(content: bytes, chain: Model) -> None:
         if not (
             np.sqrt(np.mean((scores - expected[index]) ** 2)) <= stage.known_tolerance
             and np.allclose(probabilities, softmax(scores, stage.temperature), atol=1e-4)
-            and (label.item(), exit.item()) == (scores.argmax(), stage.stage)
+            and (label.item(), exit.item())
+            == (np.add(scores, stage.leans or 0).argmax(), stage.stage)
         ):
             raise ModelError(
                 f"As one file, {chain.folder} answers differently at exit {stage.stage}, so "

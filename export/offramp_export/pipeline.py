@@ -14,8 +14,10 @@ from offramp_calibrate.settings import explain_limits
 from offramp_export.lanes.networks import Networks
 from offramp_export.loading import Backbones, Location, load, named_exits, specs_of
 from offramp_export.options import Options
+from offramp_export.plan.detail import with_detail
 from offramp_export.plan.fine_tuning import fine_tune
 from offramp_export.plan.fitting import FittedPlan
+from offramp_export.plan.holdout import check_list_target, holding_out, list_for, write_list
 from offramp_export.plan.job import Job
 from offramp_export.plan.paper import choose_as_paper
 from offramp_export.plan.rejection import with_rejection
@@ -36,11 +38,15 @@ def export(
     """
     options = Options(**settings)
     check_target(Path(out))
+    if options.holdout:
+        check_list_target(list_for(Path(out)))
     with open_job(backbone, data, options, Path(out)) as job:
         plan = make_plan(job)
         job.task.check(plan.choice.evidence.labels, plan.choice.evidence.exits[-1].answers)
         with publishing(Path(out)) as draft:
             stages = write_model(draft, plan)
+            if job.held_out:
+                write_list(job.held_out, list_for(Path(out)))
     _explain(plan, stages[0])
     return stages
 
@@ -51,8 +57,18 @@ def open_job(
 ) -> Iterator[Job]:
     with load(specs_of(backbone, options), data, options, out) as job:
         # The paper takes every image to be independent. A promise cannot.
-        if options.method != "paper" or options.fine_tune or job.request.rule.promises:
+        needs_groups = options.fine_tune or options.holdout or job.request.rule.promises
+        if options.method != "paper" or needs_groups:
             job = with_groups(job)
+        if options.holdout:
+            job = holding_out(job, options.holdout)
+        if options.chooses_size and not (job.named or job.task.classifier):
+            job = with_detail(job)
+        for members, votes, allowed in job.guards:  # too few images are reported before any search
+            names = ", ".join(job.task.classes[member] for member in members)
+            log.info(
+                "Of %.0f distinct images of %s, %d may be missed.", votes.sum(), names, allowed
+            )
         yield _tuned(job, options) if options.fine_tune else job
 
 

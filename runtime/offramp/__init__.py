@@ -4,7 +4,9 @@
 >>> offramp.load("model").predict("cell.png").label  # doctest: +SKIP
 """
 
+import importlib
 import os
+from typing import Any
 
 # ONNX Runtime reads this when it is first imported, and reports home unless it is set.
 os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
@@ -13,4 +15,15 @@ from offramp.errors import OfframpError
 from offramp.model import Model, load
 from offramp.predictions import Prediction
 
-__all__ = ["Model", "OfframpError", "Prediction", "load"]
+__all__ = ["Model", "OfframpError", "Prediction", "evaluate", "load"]
+
+
+def evaluate(
+    model: Model | str | os.PathLike[str], data: str | os.PathLike[str], **options: Any
+) -> dict[str, Any]:
+    """What `offramp evaluate --json` prints. `options` are `include`, and those of `load`."""
+    evaluation = importlib.import_module(
+        "offramp_calibrate.evaluation"
+    )  # it builds on this package
+    summary: dict[str, Any] = evaluation.evaluate_data(model, data, **options).summary()
+    return summary

@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 from offramp.devices.executors import Executor, Row
 from offramp.errors import ModelError
 from offramp.format.metadata import StageInfo
+from offramp.predictions import leaned
 
 Batch = Mapping[int, NDArray[np.uint8]]
 """Decoded images, by any numbers that the caller wants back with the answers."""
@@ -18,7 +19,7 @@ Batch = Mapping[int, NDArray[np.uint8]]
 class Answer(NamedTuple):
     ticket: int
     stage: int  # from 0
-    scores: NDArray[np.float32]
+    scores: NDArray[np.float32]  # before any lean
     rejected: bool = False  # it passed no threshold, not even the last
 
 
@@ -33,7 +34,7 @@ class Cascade:
     def __init__(self, executor: Executor, stages: Sequence[StageInfo], batch_size: int) -> None:
         self._executor = executor
         self._batch_size = batch_size
-        self._route = stages_to_run(stages)
+        self._route, self._leans = stages_to_run(stages), [stage.leans for stage in stages]
 
     def run(self, batches: Iterable[Batch]) -> Iterator[Answer]:
         """Yield each image's answer as it leaves, which is not in the order of arrival."""
@@ -59,6 +60,7 @@ class Cascade:
                 scores, confidence, activation = self._executor.run(stage, rows, earlier)
                 if not np.isfinite(scores).all():
                     raise ModelError(f"Stage {stage + 1} gave a score that is not a finite number.")
+                _, confidence = leaned(scores, confidence, self._leans[stage])
                 for row, (waiting, value) in enumerate(
                     zip(group, confidence.tolist(), strict=True)
                 ):

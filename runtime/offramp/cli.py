@@ -26,6 +26,7 @@ COMMANDS = {
     "profile": Entry("offramp.commands", "cpu", "Time a kit here, for an export elsewhere."),
     "calibrate": Entry("offramp_calibrate.commands", "export", "Set new thresholds."),
     "evaluate": Entry("offramp_calibrate.commands", "cpu", "Score a model on labelled images."),
+    "audit": Entry("offramp_calibrate.commands", "cpu", "Check a model on unlabelled images."),
     "predict": Entry("offramp.commands", "cpu", "Classify images."),
     "inspect": Entry("offramp.commands", "cpu", "Show what a model holds."),
     "bench": Entry("offramp.commands", "cpu", "Time a model and its stages on this machine."),

@@ -41,7 +41,10 @@ _PER_STAGE = (
     "milliseconds",
 )
 _PER_MODEL = ("format_version", "export_id", "classes", "alpha", "rule", "rejects", "reject_share")
-_ESTIMATES = ("estimated_accuracy", "estimated_loss", "loss_bound", "estimated_rejected", "advice")
+_ESTIMATES = (
+    "estimated_accuracy", "estimated_recalls", "estimated_loss", "loss_bound", "estimated_rejected",
+    "floors", "advice",
+)  # fmt: skip
 
 Printer = Callable[[Path, Prediction], object]
 

@@ -127,9 +127,11 @@ class Model:
         return self._cascade.run(batches)
 
     def describe(self, answer: Answer, top_k: int = 0) -> Prediction:
-        probabilities = softmax(answer.scores, self.stages[answer.stage].temperature)
-        best = int(answer.scores.argmax())
-        ranking = np.argsort(-answer.scores, kind="stable")[:top_k].tolist() if top_k > 0 else ()
+        stage = self.stages[answer.stage]
+        probabilities = softmax(answer.scores, stage.temperature)
+        scores = answer.scores + np.array(stage.leans, np.float32) if stage.leans else answer.scores
+        best = int(scores.argmax())
+        ranking = np.argsort(-scores, kind="stable")[:top_k].tolist() if top_k > 0 else ()
         ranked = tuple((self.classes[index], float(probabilities[index])) for index in ranking)
         if answer.rejected:
             reason = rejection_reason(self.stages[-1])

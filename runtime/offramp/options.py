@@ -11,6 +11,12 @@ Command = TypeVar("Command", bound=Callable[..., Any])
 
 model_argument = click.argument("model", type=click.Path())
 json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
+min_recall_option = click.option(
+    "--min-recall",
+    multiple=True,
+    metavar="CLASS[,CLASS]=R",
+    help="Give at least this share of those classes' images one of those labels.",
+)
 include_option = click.option(
     "--include",
     multiple=True,

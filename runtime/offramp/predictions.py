@@ -1,5 +1,6 @@
 """What a caller gets for an image."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -32,6 +33,20 @@ class Prediction:
 
 def rejection_reason(last: StageInfo) -> str:
     return "no exit is confident" if last.reject_share is None else "unlike every known class"
+
+
+def leaned(
+    scores: NDArray[np.float32], confidence: NDArray[np.float32], leans: Sequence[float]
+) -> tuple[NDArray[np.float32], NDArray[np.float32]]:
+    """The scores that decide, and their confidence.
+
+    A floor on recall gives some classes a head start. The confidence is then the new margin.
+    """
+    if not leans:
+        return scores, confidence
+    scores = scores + np.array(leans, np.float32)
+    second, best = np.partition(scores, -2)[:, -2:].T
+    return scores, best - second
 
 
 def softmax(scores: NDArray[np.floating], temperature: float) -> NDArray[np.floating]:

@@ -58,6 +58,8 @@ def print_model(stages: Sequence[StageInfo], with_speed: bool = True) -> None:
         print("Bound on the loss: none is stored. The rule `harms` gives one.")
     else:
         print(f"Bound on the loss: {100 * first.loss_bound:.2f} points, with 95% confidence.")
+    if not mimics:
+        _print_recalls(first)
     if first.rejects:
         print(f"Rejected, and counted as wrong: {first.estimated_rejected:.2%} of known images.")
     if origin.profile:
@@ -68,6 +70,21 @@ def print_model(stages: Sequence[StageInfo], with_speed: bool = True) -> None:
             f"({origin.model_milliseconds:.2f} ms an image, against "
             f"{origin.backbone_milliseconds:.2f} for the reference's whole FP32 network; "
             f"{printable(origin.device)}, {origin.threads} threads, batch {origin.batch_size})."
+        )
+
+
+def _print_recalls(stage: StageInfo) -> None:
+    pairs = zip(stage.estimated_recalls, stage.classes, strict=False)
+    if known := sorted((recall, name) for recall, name in pairs if recall is not None):
+        macro = sum(recall for recall, _ in known) / len(known)
+        weakest = ", ".join(f"{name} {recall:.1%}" for recall, name in known[:3])
+        print(printable(f"Macro accuracy: {macro:.2%}. The weakest classes: {weakest}."))
+    for floor in stage.floors:
+        print(
+            printable(f"Recall of {', '.join(floor.classes)}: at least {floor.recall:g} with 95% ")
+            + f"confidence, and {floor.estimated_recall:.1%} here. That costs false alarms on "
+            f"{floor.false_alarms:.1%} of the other images, "
+            f"up from {floor.false_alarms_without:.1%}."
         )
 
 

@@ -8,7 +8,7 @@ from offramp_calibrate.samples import Picture
 
 def originals(names, label="cat"):
     return find_originals(
-        [Picture(Path(label, name), b"", b"", b"", False, label) for name in names]
+        [Picture(Path(label, name), b"", b"", b"", False, (), label) for name in names]
     )
 
 

@@ -79,7 +79,7 @@ def test_the_page_is_self_contained_and_agrees_with_the_results(
     for stage, share, accuracy, error in zip(model.stages, *map(summary.get, keys), strict=True):
         assert f"{share:.1%} {stage.share:.1%} {accuracy:.1%} {error:.1%}" in page.text["exits"]
     assert "estimated" in page.text["tradeoff"]
-    assert len(page.images("svg")) == 2
+    assert len(page.images("svg")) == 3
     assert len(page.images("jpeg")) == min(24, np.sum(evaluation.answers != evaluation.labels))
     for tag, attributes in page.tags:
         assert tag != "script"
@@ -156,7 +156,7 @@ def test_a_thousand_classes_are_charted_and_folded_away(model_folder, evaluation
     assert "120 of the model's 1,000 classes" in before
     assert before.count("^$") <= 30
     assert folded.count("^$") == 120
-    assert len(page.images("svg")) == 4
+    assert len(page.images("svg")) == 5
 
 
 def test_without_calibration_or_mistakes_the_page_says_so(model_copy, evaluation):
@@ -165,7 +165,7 @@ def test_without_calibration_or_mistakes_the_page_says_so(model_copy, evaluation
     page = Page(render(replace(evaluation, model=model, labels=evaluation.answers)))
     assert "need calibration.npz" in page.text["tradeoff"]
     assert "None" in page.text["mistakes"]
-    assert page.images("") == []
+    assert len(page.images("")) == 1  # the misses against the false alarms
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="other systems refuse these file names")

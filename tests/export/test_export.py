@@ -115,7 +115,7 @@ def test_large_sets_are_screened_on_a_sample_and_settled_on_all(run, train, monk
 def test_screening_keeps_small_classes_whole():
     labels = np.repeat([0, 1, 2, -1], [1000, 20, 500, 700])
     sample = Split.unrelated(
-        [Picture(Path(), b"%d" % x, b"", b"", False) for x in range(len(labels))], labels
+        [Picture(Path(), b"%d" % x, b"", b"", False, ()) for x in range(len(labels))], labels
     ).sample(220, 0)
     assert np.bincount(sample.labels + 1).tolist() == [220, 100, 20, 100]
 

@@ -116,3 +116,23 @@ def test_a_gpu_computes_features_only_if_it_gives_the_cpus(backbone_file, train,
         monkeypatch.setattr(passes, "open_session", Session)
         job.features.of(whole(Lane.native(job.backbones[0]), "average"), job.split.pictures)
     assert (images["cuda"] > 300, images["cpu"] >= 300) == (gpu == "equal", gpu != "equal")
+
+
+@pytest.mark.parametrize(("period", "side"), [(2, 192), (24, 96)])
+def test_a_larger_size_is_taken_only_if_the_detail_pays(backbone_file, tmp_path, period, side):
+    """Lines that are one pixel wide are gone once the picture is halved."""
+    random = np.random.default_rng(0)
+    lines = np.tile(np.arange(192) % period < period / 2, (192, 1))[..., np.newaxis]
+    for number in range(80):
+        pixels = (
+            random.normal(100, 20, (192, 192, 3)) + 30 * (lines, lines.swapaxes(0, 1))[number % 2]
+        )
+        (tmp_path / f"data/{number % 2}").mkdir(parents=True, exist_ok=True)
+        Image.fromarray(pixels.clip(0, 255).astype(np.uint8)).save(
+            tmp_path / f"data/{number % 2}/{number}.bmp"
+        )
+    last = export(backbone_file, tmp_path / "data", tmp_path / "out", **OPTIONS | {"alpha": 0.01})[
+        -1
+    ]
+    assert last.exit.endswith(f"@{side}") and last.preprocessing.size == (side, side)
+    assert last.estimated_accuracy > 0.95

@@ -61,8 +61,8 @@ def wait_until(condition):
         time.sleep(0.005)
 
 
-def start(stack, model, **limits):
-    server = create_server(create_app(model, "tiny", Limits(**limits)), Limits(**limits))
+def start(stack, model, audited=0, **limits):
+    server = create_server(create_app(model, "tiny", Limits(**limits), audited), Limits(**limits))
     listener = stack.enter_context(socket.create_server(("127.0.0.1", 0)))
     thread = threading.Thread(target=server.run, args=[[listener]], daemon=True)
     client = Client(listener.getsockname()[1])
@@ -513,3 +513,14 @@ def test_stalled_uploads_give_way(serve, model, files):
         time.sleep(0.3)
         assert client.send("/predict", files[0]) == answer_of(model, files[0])
         assert client.metric("offramp_requests_total", status="408") == 1
+
+
+def test_an_audit_of_the_traffic_shows_in_the_metrics(serve, model, files):
+    client = serve(model, audited=1)
+    assert client.metric("offramp_audit_images") == 0
+    for count, dimming, alarm in ((60, 1, 0), (120, 5, 1)):
+        for file in files[::2]:
+            client.send("/predict", png(read_image(file, None) // dimming))
+        wait_until(lambda n=count: client.metric("offramp_audit_images") == n)
+        assert client.metric("offramp_audit_alarm") == alarm
+    assert client.metric("offramp_audit_shift", measure="brightness") > 0.4

@@ -17,7 +17,7 @@ from matplotlib.ticker import MaxNLocator
 from numpy.typing import NDArray
 from PIL import Image
 
-from offramp_calibrate.report.findings import ClassResult
+from offramp_calibrate.report.findings import AlarmCurve, ClassResult
 from offramp_calibrate.report.tradeoff import Point
 
 _BLUE, _ORANGE, _GREY, _FAINT = "#2563b0", "#c2570c", "#5b6675", "#e3e7ed"
@@ -80,6 +80,16 @@ def classes_chart(results: Sequence[ClassResult], measure: str) -> str:
         axes.stairs(values, fill=True, color=_ORANGE if is_loss else _BLUE, alpha=0.7)
         axes.set_xlim(0, len(results))
         axes.xaxis.set_major_locator(MaxNLocator("auto", integer=True, steps=_TICK_STEPS))
+    return _data_url("image/svg+xml", svg)
+
+
+def alarm_chart(curve: AlarmCurve) -> str:
+    svg = io.BytesIO()
+    with _chart(svg, "false alarms", "misses") as axes:
+        axes.plot(curve.false_alarms, curve.misses, color=_BLUE, label="the last exit, leaning")
+        axes.plot(*curve.own, "o", color=_ORANGE, markersize=8, label="this model")
+        axes.xaxis.set_major_formatter(lambda share, _: f"{share:.0%}")
+        axes.legend()
     return _data_url("image/svg+xml", svg)
 
 

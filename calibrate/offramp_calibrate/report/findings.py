@@ -1,13 +1,18 @@
 """Where the model goes wrong: classes, pairs of classes and single images."""
 
 from collections import Counter
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
+from sklearn.metrics import roc_curve
 
+from offramp.model import Model
 from offramp_calibrate.evaluation import class_accuracies
-from offramp_calibrate.evidence import UNKNOWN, Floats, Integers
+from offramp_calibrate.evidence import UNKNOWN, Floats, Integers, Outcomes
+from offramp_calibrate.floors import gaps_to
+from offramp_calibrate.samples import class_numbers
 
 
 class ClassResult(NamedTuple):
@@ -26,6 +31,35 @@ class Confusion(NamedTuple):
     answer: int
     images: int
     share: float  # of the label's images
+
+
+class AlarmCurve(NamedTuple):
+    """What the last exit would miss of some classes, and raise falsely, at every head start."""
+
+    classes: Sequence[str]
+    false_alarms: Floats
+    misses: Floats
+    own: tuple[float, float]  # the model's two shares as it is
+
+
+def alarm_curves(
+    model: Model, labels: Integers, answers: Integers, last: Outcomes
+) -> list[AlarmCurve]:
+    """For each floor or, with none, for the weakest class."""
+    recalls, scores, curves = (
+        class_accuracies(labels, answers),
+        last.all_scores(len(model.classes)),
+        [],
+    )
+    weakest = (model.classes[min(recalls, key=recalls.__getitem__)],)
+    for names in [floor.classes for floor in model.stages[0].floors] or [weakest]:
+        members = class_numbers(names, model.classes)
+        own, flagged = np.isin(labels, members), np.isin(answers, members)
+        if own.any() and not own.all():
+            false_alarms, recall, _ = roc_curve(own, -gaps_to(scores, members))
+            point = float(flagged[~own].mean()), float(1 - flagged[own].mean())
+            curves.append(AlarmCurve(names, false_alarms, 1 - recall, point))
+    return curves
 
 
 def class_results(labels: Integers, answers: Integers, last_answers: Integers) -> list[ClassResult]:

@@ -10,8 +10,9 @@ from offramp.benchmark import benchmark
 from offramp.cascade import stages_to_run
 from offramp.format.folder import CALIBRATION
 from offramp.terminal import percent, printable
-from offramp_calibrate.evaluation import Evaluation, macro_accuracy, score_every_exit
+from offramp_calibrate.evaluation import Evaluation, as_they_lean, macro_accuracy, score_every_exit
 from offramp_calibrate.evidence import route
+from offramp_calibrate.floors import with_floors
 from offramp_calibrate.record import Record
 from offramp_calibrate.report import figures, findings
 from offramp_calibrate.report.tradeoff import mean_time, sweep
@@ -31,12 +32,14 @@ def render(evaluation: Evaluation) -> str:
     timing = benchmark(model, pixels(evaluation.pictures[: model.device.batch_size]))
     stage_times = [stage["ms"] for stage in timing["stages"]]
     points, last_answers = [], answers
+    raw = score_every_exit(model, evaluation.pictures)
+    exits = as_they_lean(raw, stages)
     if len(stages) > 1:
-        exits = score_every_exit(model, evaluation.pictures)
         *_, (_, _, last_threshold) = stages_to_run(stages)
         last_answers = route(exits[-1:], [last_threshold])[1]
         if (model.folder / CALIBRATION).exists():
-            calibration = Record.load(model.folder, stages[0]).evidence
+            recorded = Record.load(model.folder, stages[0]).evidence
+            calibration, _ = with_floors(recorded, stages[0].floors, model.classes)
             points = sweep(stages, calibration, exits, labels, stage_times)
 
     rows = findings.mistakes(labels, answers, evaluation.probabilities)[:_THUMBNAILS]
@@ -54,6 +57,7 @@ def render(evaluation: Evaluation) -> str:
         },
         points=points,
         classes=findings.class_results(labels, answers, last_answers),
+        alarm_curves=findings.alarm_curves(model, labels, answers, raw[-1]),
         confusions=findings.confusions(labels, answers),
         mistakes=list(zip(rows, thumbnails, strict=True)),
         figures=figures,

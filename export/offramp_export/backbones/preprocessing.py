@@ -10,6 +10,7 @@ from offramp.errors import UsageError
 from offramp.format.metadata import Recipe
 from offramp.images.framing import Fit, Framing, Interpolation
 from offramp_export.backbones.backbone import Backbone
+from offramp_export.graph.image_input import Size
 
 PRESETS: dict[str, dict[str, Any]] = {
     "imagenet": {"mean": (123.675, 116.28, 103.53), "std": (58.395, 57.12, 57.375)},
@@ -83,9 +84,13 @@ def framing_for(
     )
 
 
-def at_one_size(recipes: Mapping[Backbone, Recipe]) -> dict[Backbone, Recipe]:
+def at_one_size(
+    recipes: Mapping[Backbone, Recipe], others: Sequence[Size] = ()
+) -> dict[Backbone, Recipe]:
     """The host decodes an image once, to the largest size, and each lane shrinks it to its own."""
-    height, width = np.max([recipe.size for recipe in recipes.values()], axis=0).tolist()
+    height, width = np.max(
+        [*others, *(recipe.size for recipe in recipes.values())], axis=0
+    ).tolist()
     return {each: replace(recipe, height=height, width=width) for each, recipe in recipes.items()}
 
 

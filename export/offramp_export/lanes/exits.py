@@ -9,6 +9,8 @@ from offramp_export.backbones.cuts import Cut
 from offramp_export.graph.image_input import Size
 from offramp_export.lanes.pooling import POOLINGS
 
+MOST_ENLARGED = 2  # times the native side
+
 
 @dataclass(frozen=True)
 class Lane:
@@ -23,8 +25,8 @@ class Lane:
         return cls(backbone, backbone.size, precision)
 
     @property
-    def is_native(self) -> bool:
-        return self.size == self.backbone.size
+    def is_shrunk(self) -> bool:
+        return min(self.size) < min(self.backbone.size)
 
     @property
     def multiplications(self) -> float:

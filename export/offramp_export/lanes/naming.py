@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from offramp.errors import UsageError
 from offramp_export.backbones.backbone import Backbone
 from offramp_export.backbones.sources import short_name
-from offramp_export.lanes.exits import Exit, Lane
+from offramp_export.lanes.exits import MOST_ENLARGED, Exit, Lane
 
 
 def parse_exits(
@@ -50,9 +50,9 @@ def _parse_exit(backbone: Backbone, name: str, pooling: str) -> Exit:
     layer, at, side = name.rpartition("@")
     if not at or name in backbone.layers:
         return Exit(Lane.native(backbone), backbone.cut(name), pooling)
-    native = min(backbone.size)
-    if not side.isdecimal() or not 0 < int(side) <= native:
-        raise UsageError(f"In {name!r}, the size after @ must be a whole number up to {native}.")
+    most = MOST_ENLARGED * min(backbone.size)
+    if not side.isdecimal() or not 0 < int(side) <= most:
+        raise UsageError(f"In {name!r}, the size after @ must be a whole number up to {most}.")
     exit = Exit(Lane(backbone, backbone.scaled(int(side))), backbone.cut(layer), pooling)
     if not backbone.reaches(exit.cut, exit.lane.size):
         raise UsageError(

@@ -1,10 +1,12 @@
 """The export's images, decoded once and then kept in a temporary file."""
 
+import copy
 import os
 import tempfile
 import threading
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
+from dataclasses import replace
 from pathlib import Path
 from typing import IO
 
@@ -13,7 +15,9 @@ from numpy.typing import NDArray
 
 from offramp.data.datasets import Dataset
 from offramp.devices.choosing import Device
+from offramp.errors import DataError, ImageError
 from offramp.format.metadata import Recipe
+from offramp.images.decoding import decode_all
 from offramp_calibrate.samples import Picture, read_pictures
 from offramp_export.cache import Cache
 
@@ -32,6 +36,20 @@ class PixelStore:
     def read(self, labelled: Dataset | None, unlabelled: Sequence[Path] = ()) -> list[Picture]:
         """As `read_pictures`."""
         return read_pictures(labelled, unlabelled, self._recipe, self._device, self._keep)
+
+    def again(
+        self, pictures: Sequence[Picture], recipe: Recipe
+    ) -> tuple["PixelStore", list[Picture]]:
+        """A store of the same pictures at a larger size, in the same file."""
+        store, found = copy.copy(self), []
+        store.size, store._recipe = recipe.size, recipe
+        paths, threads = [picture.path for picture in pictures], self._device.threads
+        for old, pixels in zip(pictures, decode_all(paths, recipe, threads, 16), strict=True):
+            if isinstance(pixels, ImageError):
+                raise DataError(f"{old.path} changed while it was in use. Run the command again.")
+            found.append(replace(Picture.of(old.path, pixels, old.label), groups=old.groups))
+            store._keep(found[-1].hash, pixels)
+        return store, found
 
     def __getitem__(self, picture: Picture) -> Pixels:
         with self._lock:

@@ -2,10 +2,11 @@
 
 from offramp_export.backbones.backbone import Backbone
 from offramp_export.backbones.cuts import evenly_spaced
-from offramp_export.lanes.exits import Exit, Lane
+from offramp_export.lanes.exits import MOST_ENLARGED, Exit, Lane
 
 _CUTS = 12
 _SIZE_SHARES = (2 / 7, 3 / 7, 4 / 7, 5 / 7)  # of the native side: 64, 96, 128 and 160 of 224
+_LEAST_ENLARGED = 1.25
 _SPACED_DEPTHS = (0.6, 0.8, 1.0)
 _LEAST_DEPTH = 0.1  # a size at which less of the work can run is of no use
 
@@ -30,3 +31,14 @@ def smaller_lanes(backbone: Backbone, least_side: int) -> list[Lane]:
     backbone.measure(sizes)
     (shallowest,) = evenly_spaced(backbone.cuts, [_LEAST_DEPTH])
     return [Lane(backbone, size) for size in sizes if backbone.reaches(shallowest, size)]
+
+
+def larger_lanes(backbone: Backbone, most_side: int) -> list[Lane]:
+    """The largest up to that side, if it is well above the native one and can be run."""
+    native = min(backbone.size)
+    side = min(most_side, MOST_ENLARGED * native)
+    size = backbone.scaled(side - (side - native) % backbone.stride)
+    is_possible = min(size) >= _LEAST_ENLARGED * native and backbone.reaches(
+        backbone.cuts[-1], size
+    )
+    return [Lane(backbone, size)] if is_possible else []

@@ -5,7 +5,10 @@ from dataclasses import dataclass
 
 from offramp.devices.choosing import Device
 from offramp.devices.profiles import Profile
+from offramp.format.metadata import Floor
+from offramp_calibrate.floors import Guard, guards_for
 from offramp_calibrate.heads import Trainer
+from offramp_calibrate.samples import Picture
 from offramp_export.backbones.backbone import Backbone
 from offramp_export.lanes.exits import Exit
 from offramp_export.lanes.features import Features
@@ -24,6 +27,9 @@ class Job:
     named: Sequence[Exit]  # the user's exits, in FP32
     device: Device  # that the plan is for
     profile: Profile | None = None  # of another machine, whose costs then decide the plan
+    larger_side: int = 0  # up to which lanes above the native size are tried
+    floors: Sequence[Floor] = ()
+    held_out: Sequence[Picture] = ()  # the images of --holdout, of which nothing else knows
 
     @property
     def backbones(self) -> list[Backbone]:
@@ -32,6 +38,12 @@ class Job:
     @property
     def features(self) -> Features:
         return Features(self.networks)
+
+    @property
+    def guards(self) -> list[Guard]:
+        """It raises DataError if the images are too few for the floors."""
+        split, rows = self.split, self.split.counted
+        return guards_for(self.floors, self.task.classes, split.labels[rows], split.groups[rows])
 
     def trainer(self, split: Split) -> Trainer:
         """For the job's images, or a sample of them."""

@@ -10,6 +10,7 @@ from offramp.progress import track
 from offramp_calibrate.classifiers import LS_SVM
 from offramp_calibrate.evaluation import macro_accuracy
 from offramp_calibrate.evidence import UNKNOWN, Evidence, Floats, Integers
+from offramp_calibrate.floors import Guard
 from offramp_calibrate.heads import PENALTIES, SCREENING_PENALTY
 from offramp_export.lanes.exits import Exit
 from offramp_export.plan.job import Job
@@ -65,6 +66,14 @@ class Panel:
         """The accuracy of some answers, less that of others."""
         labels = self.split.labels[self.counted]
         return float(np.mean((1.0 * (answers == labels) - (baseline == labels))[labels != UNKNOWN]))
+
+    def guards(self) -> list[Guard]:
+        """The job's floors on these images, of which they may miss as large a share as of all."""
+        job, labels, guards = self.job, self.split.labels[self.counted], []
+        for members, votes, allowed in job.guards:
+            if (own := np.isin(labels, members)).any():
+                guards.append(Guard(members, 1.0 * own, int(allowed * own.sum() / votes.sum())))
+        return guards
 
     def evidence(self, reference: Scored) -> Evidence:
         """With the reference as its only exit."""

@@ -4,6 +4,7 @@ from collections.abc import Iterable, Mapping, Sequence
 
 from offramp_calibrate import planning
 from offramp_calibrate.evidence import Evidence, Floats
+from offramp_calibrate.floors import least_leans, matching_leans
 from offramp_calibrate.plans import Candidate, Plan
 from offramp_export.lanes.exits import Exit
 from offramp_export.plan.costs import Cost
@@ -30,11 +31,13 @@ class Pool:
         kept = job.task.classifier  # it is in FP32, and so may be the exits on the way to it
         allowed = [x for x in scores if precision in ("auto", x.lane.precision) or kept]
         substitutes = [] if reference in allowed else ranked_references(job, scores, precision)
+        # A model keeps only the reference's answers, and a floor needs its scores.
+        endings = [reference] if job.floors else space.endings(allowed)
         self._space = planning.Space(
             [candidates[exit] for exit in allowed],
             candidates[reference],
             named=[[candidates[exit] for exit in plan] for plan in space.plans(allowed)],
-            endings=[candidates[exit] for exit in space.endings(allowed)],
+            endings=[candidates[exit] for exit in endings],
             substitute=candidates[substitutes[0]] if substitutes else None,
         )
 
@@ -42,14 +45,18 @@ class Pool:
         """For a test on all the job's images. `limit` is on the slowest path."""
         job, images = self._panel.job, self._panel.evidence(self._scores[self._reference])
         worth = job.split.worth(job.task.mimics_classifier)
-        return self._planner(alpha, limit).propose(images, self._numbers(self._scores), worth)
+        return self._planner(alpha, limit).propose(images, self._leaning(self._scores), worth)
 
     def settle(
         self, proposed: Sequence[Plan], alpha: float, panel: Panel, scores: Scores
     ) -> tuple[Plan, Evidence]:
         """`scores` are of the proposals' exits on `panel`. It may raise `NoPlan`."""
         images = panel.evidence(scores[self._reference])
-        return self._planner(alpha).settle(proposed, images, self._numbers(scores))
+        numbers, job = self._numbers(scores), panel.job
+        if not job.floors:
+            return self._planner(alpha).settle(proposed, images, numbers)
+        plan, _ = self._planner(alpha).settle(proposed, images, self._leaning(scores, panel))
+        return plan, plan.evidence(images, numbers, job.request.rule.confidence)
 
     def shortlist(self) -> list[Exit]:
         """The exits that are not plainly beaten by cheaper ones."""
@@ -66,6 +73,15 @@ class Pool:
         return planning.Planner(
             self._space._replace(limit=limit), self._panel.job.request.rule, alpha
         )
+
+    def _leaning(self, scores: Scores, panel: Panel | None = None) -> dict[Candidate, Floats]:
+        """About as the floors will make them, which is near enough to choose a plan by."""
+        panel, numbers = panel or self._panel, self._numbers(scores)
+        if not (guards := panel.guards()):
+            return numbers
+        reference = scores[self._reference].scores
+        answers = (reference + least_leans(reference, guards, spares=True)).argmax(axis=1)
+        return {x: each + matching_leans(each, guards, answers) for x, each in numbers.items()}
 
     def _numbers(self, scores: Scores) -> dict[Candidate, Floats]:
         return {self._candidates[exit]: scored.scores for exit, scored in scores.items()}

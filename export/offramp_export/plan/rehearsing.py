@@ -74,7 +74,7 @@ class Rehearsal:
         )
         images = enumerate([known_image(size)] * count)
         batches = [dict(batch) for batch in batched(images, device.batch_size)]
-        stage = partial(SimpleNamespace, threshold=0.5, blends=False, rejects=False)
+        stage = partial(SimpleNamespace, threshold=0.5, blends=False, rejects=False, leans=())
         stages: list[Any] = [stage(from_image=restarts) for restarts in self._restarts]
 
         def steps() -> Iterator[object]:

@@ -10,6 +10,7 @@ from offramp.devices.timing import time_steps
 from offramp.errors import OfframpError
 from offramp_calibrate.classifiers import LS_SVM
 from offramp_calibrate.evidence import Integers, route, shares
+from offramp_calibrate.floors import with_floors
 from offramp_calibrate.planning import NoPlan
 from offramp_export.lanes.exits import Exit
 from offramp_export.plan.costs import Cost, costs_of, profile_for
@@ -117,6 +118,7 @@ class _Search:
         """A plan, and its answers."""
         proposed = self._pool.propose(alpha, limit)
         plan, evidence = self._pool.settle(proposed, alpha, self._panel, self._scores)
+        evidence, _ = with_floors(evidence, self._job.floors, self._job.task.classes)
         leaves, answers = route(evidence.exits, self._job.request.rule.thresholds(evidence, alpha))
         taken = Route(self._pool.exits(plan.exits), shares(leaves, len(plan.exits)).tolist())
         return taken, answers

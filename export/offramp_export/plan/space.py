@@ -9,7 +9,7 @@ from offramp_export.backbones.backbone import Backbone
 from offramp_export.backbones.cuts import Cut
 from offramp_export.graph.image_input import Size
 from offramp_export.lanes.exits import Exit, Lane, by_lane
-from offramp_export.plan.candidates import candidate_exits, smaller_lanes
+from offramp_export.plan.candidates import candidate_exits, larger_lanes, smaller_lanes
 from offramp_export.plan.job import Job
 
 _REJECTING_DEPTH = 0.8  # a shallower exit can be blind to images of no class
@@ -25,7 +25,7 @@ class Space(ABC):
 
     @abstractmethod
     def main_lane(self, backbone: Backbone, pooling: str) -> list[Exit]:
-        """The exits in the backbone's largest lane, which is where a reference may lie."""
+        """The exits in the backbone's largest lanes, which are where a reference may lie."""
 
     @abstractmethod
     def other_lanes(self, backbone: Backbone, pooling: str) -> list[Exit]: ...
@@ -52,18 +52,19 @@ class Searched(Space):
     def main_lane(self, backbone: Backbone, pooling: str) -> list[Exit]:
         kept = self._job.task.classifier
         own = [kept] if kept and kept.backbone is backbone else []
-        return [*candidate_exits(Lane.native(backbone), pooling), *own]
+        lanes = Lane.native(backbone), *larger_lanes(backbone, self._job.larger_side)
+        return [*(exit for lane in lanes for exit in candidate_exits(lane, pooling)), *own]
 
     def other_lanes(self, backbone: Backbone, pooling: str) -> list[Exit]:
         lanes = smaller_lanes(backbone, self._job.request.min_size)
         return [exit for lane in lanes for exit in candidate_exits(lane, pooling)]
 
     def references(self, exits: Sequence[Exit]) -> list[Exit]:
-        return self.endings([exit for exit in exits if exit.lane.is_native])
+        return self.endings([exit for exit in exits if not exit.lane.is_shrunk])
 
     def endings(self, exits: Sequence[Exit]) -> list[Exit]:
         if self._job.request.reject_share:
-            exits = [x for x in exits if x.lane.is_native and x.cut.work >= _REJECTING_DEPTH]
+            exits = [x for x in exits if not x.lane.is_shrunk and x.cut.work >= _REJECTING_DEPTH]
         return super().endings(exits)
 
     def plans(self, exits: Collection[Exit]) -> list[list[Exit]]:

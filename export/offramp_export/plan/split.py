@@ -77,13 +77,17 @@ class Split:
     def after_tuning_on(self, rows: Mask) -> "Split":
         return replace(self, tuned_on=np.isin(self.groups, self.groups[rows]))
 
+    def order(self, seed: int) -> Integers:
+        """The rows at random. Two images keep their order whatever others are added."""
+        keys = [hashlib.sha256(b"%d %s" % (seed, each.hash)).digest() for each in self.pictures]
+        return np.argsort(np.array(keys))
+
     def sample(self, most: int, seed: int) -> "Split":
         """About `most` labelled images, as even over the classes as can be, and as many others.
 
         It holds every smaller sample, and changes little when images are added.
         """
-        keys = [hashlib.sha256(b"%d %s" % (seed, each.hash)).digest() for each in self.pictures]
-        labels, order = self.labels, np.argsort(np.array(keys))
+        labels, order = self.labels, self.order(seed)
         ranks = np.empty(len(labels), np.int64)
         for label in np.unique(labels):
             members = order[labels[order] == label]

@@ -30,7 +30,7 @@ def check_against_heads(
     by_batch = [list(model.every_stage(each)) for each in batched(images, model.device.batch_size)]
     thresholds = [math.inf if each.threshold is None else each.threshold for each in model.stages]
     thresholds[-1] = stages_to_run(model.stages)[-1][2]
-    clear = np.ones(len(images), bool)
+    clear, deciding = np.ones(len(images), bool), list(outcomes)
     for index, (stage, outcome) in enumerate(zip(model.stages, outcomes, strict=True)):
         errors = np.vstack([outputs[index].scores for outputs in by_batch]) - expected[index]
         confidence = np.concatenate([outputs[index].confidence for outputs in by_batch])
@@ -40,10 +40,15 @@ def check_against_heads(
             and np.median(drift - _DRIFT * np.abs(confidence)) <= stage.known_tolerance
         ):
             raise ModelError(f"Stage {stage.stage} does not reproduce its head. Nothing was saved.")
-        clear &= np.abs(outcome.confidence - thresholds[index]) > 2 * drift + 1e-4
-        clear &= outcome.scores[:, 0] - outcome.scores[:, 1] > 2 * np.abs(errors).max(axis=1) + 1e-4
+        if stage.leans:
+            outcome = deciding[index] = Outcomes.of(
+                expected[index] + np.array(stage.leans), "margin"
+            )
+        doubt = 2 * np.abs(errors).max(axis=1) + 1e-4
+        clear &= np.abs(outcome.confidence - thresholds[index]) > 2 * drift + doubt
+        clear &= outcome.scores[:, 0] - outcome.scores[:, 1] > doubt
 
-    leaves, answers = route(outcomes, thresholds)
+    leaves, answers = route(deciding, thresholds)
     for row, prediction in enumerate(model.predict_decoded(images)):
         wanted = (None if answers[row] == UNKNOWN else model.classes[answers[row]], leaves[row] + 1)
         if clear[row] and (prediction.label, prediction.exit) != wanted:

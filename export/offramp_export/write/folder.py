@@ -15,7 +15,7 @@ from offramp_calibrate.classifiers import KINDS
 from offramp_calibrate.evidence import UNKNOWN, Evidence, Floats
 from offramp_calibrate.heads import Head
 from offramp_calibrate.record import Record
-from offramp_calibrate.samples import group_names_of
+from offramp_calibrate.samples import group_names_of, looks_in
 from offramp_calibrate.settings import calibrated
 from offramp_calibrate.sketches import stacked
 from offramp_export.lanes.exits import from_image
@@ -85,10 +85,11 @@ def write_model(folder: Path, plan: FittedPlan) -> tuple[StageInfo, ...]:
         )
         for index, (exit, head, blend, _) in enumerate(plan.stages)
     ]
-    stages = with_speeds(calibrated(drafts, choice.evidence, request.alpha), plan, executor)
+    record = _record(job.split, choice.evidence)
+    stages = with_speeds(calibrated(drafts, record, request.alpha, job.floors), plan, executor)
     for path, graph, stage in zip(paths, graphs, stages, strict=True):
         write_stage(path, graph, stage)
-    _record(job.split, choice.evidence).save(folder, stages[0].export_id)
+    record.save(folder, stages[0].export_id)
 
     images = [networks.pixels[picture] for picture in checked]
     check_against_heads(folder, device, images, expected, plan.outcomes(checked))
@@ -106,4 +107,6 @@ def _record(split: Split, evidence: Evidence) -> Record:
     hashes = np.array([picture.hash for picture in split.pictures])
     signatures = stacked(picture.signature for picture in split.pictures)
     names, fitted = group_names_of(split.pictures), split.labels != UNKNOWN
-    return Record(hashes, signatures, split.likely_classes, names, fitted, evidence)
+    return Record(
+        hashes, signatures, split.likely_classes, names, fitted, evidence, looks_in(split.pictures)
+    )

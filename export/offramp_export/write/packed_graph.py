@@ -23,6 +23,7 @@ from offramp.predictions import rejection_reason
 from offramp_export.graph.branches import ResultType, choose
 from offramp_export.graph.building import Builder, input_value, typed
 from offramp_export.graph.walking import array, name_of
+from offramp_export.lanes.linear import margin
 from offramp_export.write.resizing import fit_image
 
 LABEL, PROBABILITIES, EXIT = "label", "probabilities", "exit"
@@ -39,7 +40,9 @@ def packed_graph(graphs: Sequence[ir.Model], stages: Sequence[StageInfo]) -> ir.
     thresholds = np.full(len(stages), np.inf)
     thresholds[[index for index, _, _ in route]] = [threshold for _, _, threshold in route]
     image = input_value(IMAGE, np.uint8, [1, "height", "width", 3])
-    packer = _Packer({index: graphs[index] for index, _, _ in route}, _rounded_down(thresholds))
+    packer = _Packer(
+        {index: graphs[index] for index, _, _ in route}, _rounded_down(thresholds), stages
+    )
     pixels = packer.op("Identity", fit_image(packer, image, first.preprocessing), name=PIXELS)
 
     # The Ifs are siblings, which pass on whether the image has left: nested ones ran slower.
@@ -52,7 +55,7 @@ def packed_graph(graphs: Sequence[ir.Model], stages: Sequence[StageInfo]) -> ir.
 
     temperatures = packer.constant([1, *(stage.temperature for stage in stages)])  # by exit
     scores = packer.op("Identity", scores, name=SCORES)
-    best = packer.op("ArgMax", scores, axis=1, keepdims=0)
+    best = packer.op("ArgMax", packer.leaned(scores, exit), axis=1, keepdims=0)
     label = packer.op("Where", passed, best, packer.integers(REJECTED), name=LABEL)
     scaled = packer.op("Div", scores, packer.op("Gather", temperatures, exit))
     probabilities = packer.op("Softmax", scaled, name=PROBABILITIES)
@@ -74,8 +77,13 @@ class _Packer(Builder):
     its scores and, if it hands one over, its activation.
     """
 
-    def __init__(self, models: dict[int, ir.Model], thresholds: NDArray[np.float32]) -> None:
+    def __init__(
+        self, models: dict[int, ir.Model], thresholds: NDArray[np.float32],
+        stages: Sequence[StageInfo],
+    ) -> None:  # fmt: skip
         super().__init__()
+        leans = [stage.leans for stage in stages]
+        self._leans = self.constant([leans[0], *leans]) if leans[0] else None  # by exit, from 1
         self.ir_version = max(model.ir_version for model in models.values())
         for domain, number in (x for each in models.values() for x in each.opset_imports.items()):
             self.graph.opset_imports[domain] = max(number, self.graph.opset_imports.get(domain, 0))
@@ -113,9 +121,16 @@ class _Packer(Builder):
         graph.remove(nodes)
         self.graph.extend(nodes)
         threshold = self.op("Gather", self._thresholds, self.integers(index))
-        leaves = self.op("Greater", confidence, threshold)  # Eq. 3
         exit = self.op("Identity", self.integers(index + 1))
+        if self._leans:
+            confidence = margin(self, self.leaned(scores, exit))
+        leaves = self.op("Greater", confidence, threshold)  # Eq. 3
         return [leaves, exit, scores, *(handed if index in self._activations else ())]
+
+    def leaned(self, scores: ir.Value, exit: ir.Value) -> ir.Value:
+        if not self._leans:
+            return scores
+        return self.op("Add", scores, self.op("Gather", self._leans, exit))
 
     def skip(self, index: int, state: Sequence[ir.Value]) -> Sequence[ir.Value]:
         """Pass the answer on, with a stand-in for the activation that no stage will read."""
@@ -158,6 +173,7 @@ def _metadata(stages: Sequence[StageInfo]) -> dict[str, str]:
         "exit_shares": [stage.share for stage in stages],
         "preprocessing": first.preprocessing,
         "alpha": first.alpha,
+        "floors": first.floors,
         "export_id": first.export_id,
         "rejection_reason": rejection_reason(first) if first.rejects else None,
     }

@@ -54,6 +54,35 @@ class MenuRow(msgspec.Struct, frozen=True):
     worst_milliseconds: float
 
 
+class Floor(msgspec.Struct, frozen=True):
+    """At least `recall` of these classes' images must get one of their labels."""
+
+    classes: tuple[str, ...]
+    recall: float
+    # Out of fold. A false alarm is an image of another class that gets one of these labels.
+    estimated_recall: float = 0
+    false_alarms: float = 0
+    false_alarms_without: float = 0  # of the last exit with no floor
+
+
+class Spread(msgspec.Struct, frozen=True):
+    """How a measure is distributed over some images."""
+
+    images: int
+    values: tuple[float, ...]  # rising
+    shares: tuple[float, ...]  # of the images, up to each value
+
+
+class Usual(msgspec.Struct, frozen=True):
+    """How the model behaved on its latest calibration images, for audits to compare with."""
+
+    images: int
+    changed: float  # the share whose answer was not the last exit's
+    exits: tuple[float, ...]
+    labels: tuple[float, ...]  # the last exit's
+    measures: dict[str, Spread]
+
+
 class Origin(msgspec.Struct, frozen=True):
     """How the model was made. Prediction does not read it."""
 
@@ -107,6 +136,10 @@ class StageInfo(msgspec.Struct, frozen=True, kw_only=True):
     loss_bound: float | None = None  # at 95%; None from release 0.1, or if the rule promises none
     advice: str | None = None  # what would help, if its images limit the model
     estimated_rejected: float = 0  # the share of labelled images
+    estimated_recalls: tuple[float | None, ...] = ()  # by class
+    floors: tuple[Floor, ...] = ()
+    usual: Usual | None = None  # in the first stage only
+    leans: tuple[float, ...] = ()  # by class; see `leaned`
     threshold: float | None = None  # None lets no image leave, or at the last stage every one
     temperature: Annotated[float, msgspec.Meta(gt=0)] = 1
     share: float = 0  # of the calibration images that left here

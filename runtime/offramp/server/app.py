@@ -26,7 +26,8 @@ from offramp.predictions import Prediction
 from offramp.server import protocol
 from offramp.server.batching import Batcher, Upload
 from offramp.server.limits import Claim, Limits, Room, full
-from offramp.server.metrics import Metrics
+from offramp.server.metrics import AuditCollector, Metrics
+from offramp.server.sampling import Sampler
 from offramp.server.transfers import PIECE_BYTES, read_body, send_reply
 
 logger = logging.getLogger(__name__)
@@ -37,8 +38,8 @@ _LONGEST_ERROR = 1000  # it may quote the request
 Respond = Callable[[Request, bytes], Awaitable[Response]]
 
 
-def create_app(model: Model, name: str, limits: Limits) -> Starlette:
-    service = _Service(model, name, limits)
+def create_app(model: Model, name: str, limits: Limits, audited: float = 0) -> Starlette:
+    service = _Service(model, name, limits, Sampler(model, audited) if audited else None)
     routes = [
         Route("/predict", _Classifying(service, service.predict), methods=["POST"]),
         Route("/metrics", service.metrics),
@@ -73,13 +74,15 @@ class _Classifying:
 
 
 class _Service:
-    def __init__(self, model: Model, name: str, limits: Limits) -> None:
+    def __init__(self, model: Model, name: str, limits: Limits, sampler: Sampler | None) -> None:
         self._model, self._name, self._limits = model, name, limits
         self._room, self._queued = Room(limits), 0
         self._parser = ThreadPoolExecutor(1, "offramp-parse")
         self._metrics = Metrics(model.stages)
         self._metrics.queued.set_function(lambda: self._queued)
-        self._batcher = Batcher(model, limits.pixels, self._metrics.batch_size.observe)
+        self._batcher = Batcher(model, limits.pixels, self._metrics.batch_size.observe, sampler)
+        if sampler:
+            self._metrics.registry.register(AuditCollector(sampler))
 
     @asynccontextmanager
     async def lifespan(self, _: Starlette) -> AsyncIterator[None]:

@@ -15,6 +15,7 @@ from offramp.images.decoding import batched
 from offramp.images.reading import count_pixels
 from offramp.model import Model
 from offramp.server.limits import PixelBudget
+from offramp.server.sampling import Sampler
 
 Upload = bytes | NDArray[np.uint8]
 """A file's contents, or pixels. Never text, which `read_image` would open as a path."""
@@ -28,8 +29,11 @@ class _Job(NamedTuple):
 class Batcher:
     """A batch is whatever gathered while the last one ran: there is no timer to wait for."""
 
-    def __init__(self, model: Model, max_pixels: int, on_batch: Callable[[int], None]) -> None:
-        self._model = model
+    def __init__(
+        self, model: Model, max_pixels: int, on_batch: Callable[[int], None],
+        sampler: Sampler | None = None,
+    ) -> None:  # fmt: skip
+        self._model, self._sampler = model, sampler
         self._on_batch = on_batch
         self._budget = PixelBudget(max_pixels)
         self._decoders = ThreadPoolExecutor(model.device.threads, "offramp-decode")
@@ -66,12 +70,17 @@ class Batcher:
     def _work(self) -> None:
         while first := self._jobs.get():
             self._run(self._gather(first))
+            while self._sampler and self._jobs.empty() and self._sampler.step():
+                pass
 
     def _gather(self, first: _Job) -> Iterator[list[_Job]]:
         """Batches for as long as images are waiting, so a device can regroup their survivors."""
         waiting = itertools.chain([first], iter(self._poll, None))
         for jobs in batched(waiting, self._model.device.batch_size):
             self._on_batch(len(jobs))
+            if self._sampler:
+                for job in jobs:
+                    self._sampler.offer(job.pixels)
             yield jobs
 
     def _poll(self) -> _Job | None:

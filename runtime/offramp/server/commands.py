@@ -45,6 +45,13 @@ _POSITIVE = click.IntRange(min=1)
     default=Limits.pixels // 10**6,
     help="The largest image, and the most that is decoded at once.",
 )
+@click.option(
+    "--audit",
+    type=click.FloatRange(0, 1),
+    default=0,
+    metavar="SHARE",
+    help="Audit this share of the images when idle, for the metrics.",
+)
 @device_options()
 def serve_command(
     model: str,
@@ -54,6 +61,7 @@ def serve_command(
     max_body_mb: int,
     max_queue: int,
     max_megapixels: int,
+    audit: float,
     **device: Any,
 ) -> None:
     """Serve a model over HTTP: plain uploads, and the Open Inference Protocol v2."""
@@ -64,7 +72,7 @@ def serve_command(
     opened = load(model, **device)
     name = name or Path(os.path.normpath(opened.folder)).name
     limits = Limits(max_body_mb * 2**20, max_queue, max_megapixels * 10**6)
-    server = create_server(create_app(opened, name, limits), limits)
+    server = create_server(create_app(opened, name, limits, audit), limits)
     with _listen(host, port) as listener:
         # Having drained, uvicorn raises the signal again, and the default handler would kill us.
         signal.signal(signal.SIGTERM, server.handle_exit)

@@ -2,15 +2,24 @@
 
 import math
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from functools import partial
 
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, ProcessCollector
+from prometheus_client.core import GaugeMetricFamily
+from prometheus_client.registry import Collector
 
 from offramp.format.metadata import StageInfo
+from offramp.server.sampling import WINDOW, Sampler
 
 RECENT_IMAGES = 1000
 _SECONDS = (0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10)
+_AUDIT_GAUGES = {
+    "images": f"Images that the other audit metrics are of: the last {WINDOW} that were sampled.",
+    "changed": "Share whose early answer is not the last exit's.",
+    "within_alpha": "1 or 0, or NaN if the images are too few to say.",
+    "alarm": "1 if the promise may not hold for these images.",
+}
 
 
 class Metrics:
@@ -71,3 +80,20 @@ class Metrics:
 
     def _recent_share(self, stage: int) -> float:
         return self._recent.count(stage) / len(self._recent) if self._recent else math.nan
+
+
+class AuditCollector(Collector):
+    def __init__(self, sampler: Sampler) -> None:
+        self._sampler = sampler
+
+    def collect(self) -> Iterator[GaugeMetricFamily]:
+        result = self._sampler.result() or {"images": 0, "alarm": False, "shifts": {}}
+        for name, meaning in _AUDIT_GAUGES.items():
+            value = result.get(name)
+            yield GaugeMetricFamily(
+                f"offramp_audit_{name}", meaning, math.nan if value is None else float(value)
+            )
+        shifts = GaugeMetricFamily("offramp_audit_shift", "From 0 to 1.", labels=["measure"])
+        for name, shift in result["shifts"].items():
+            shifts.add_metric([name], shift["distance"])
+        yield shifts
