@@ -53,9 +53,10 @@ peers: dev
 dev: $(BIN)/uv
 	@$(INSTALL) --editable '.[$(RUNTIME),export,tensorflow,serve,ray]' --group test --group lint
 
-# Record the versions in .venv as the tested ones. TensorFlow asks for another h5py on each Python.
+# Record the versions in .venv, which should have the torch extra, as the tested ones. TensorFlow asks
+# for another h5py on each Python, and Transformers for older tokenizers than KerasHub would get.
 pins:
-	$(BIN)/uv pip freeze --quiet --python $(BIN)/python --exclude-editable --exclude h5py --exclude pip --exclude setuptools > constraints.txt
+	$(BIN)/uv pip freeze --quiet --python $(BIN)/python --exclude-editable --exclude h5py --exclude tokenizers --exclude pip --exclude setuptools > constraints.txt
 
 $(DEMO): | $(BIN)/uv
 	@$(INSTALL) --editable '.[$(RUNTIME),export]' --group demo

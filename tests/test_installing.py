@@ -1,4 +1,7 @@
+import http.client
 import json
+import re
+import shlex
 import shutil
 import subprocess
 import sys
@@ -69,3 +72,34 @@ def test_the_lowest_versions_work(backbone_file, train, tmp_path):
     imports = "import offramp.ray_data, offramp_export.backbones.keras_source"
     subprocess.run([python, "-c", imports], check=True)
     check_it_works(python, backbone_file, train, tmp_path / "model")
+
+
+@pytest.mark.slow
+def test_the_containers_install_and_command_serve(model, held_out_paths, tmp_path):
+    """As far as that goes without building it: from the files that it is given, and no others."""
+    for name in re.findall(r"^!(.+)", (ROOT / ".dockerignore").read_text(), re.MULTILINE):
+        (shutil.copytree if (ROOT / name).is_dir() else shutil.copy)(ROOT / name, tmp_path / name)
+    recipe = (ROOT / "Containerfile").read_text().replace("/source", str(tmp_path))
+    python = environment(
+        tmp_path / "env", sys.executable, *shlex.split(re.search("--constraint.*", recipe)[0])
+    )
+    _, command, _, *_ = json.loads(re.search(r"ENTRYPOINT (.*)", recipe)[1])
+    arguments = [
+        python.with_name("offramp"),
+        command,
+        model.folder,
+        "--port",
+        "0",
+        "--audit",
+        "0.05",
+    ]
+    with subprocess.Popen(arguments, stderr=subprocess.PIPE, text=True) as server:
+        try:
+            port = next(line for line in server.stderr if "Serving" in line).rpartition(":")[2]
+            client = http.client.HTTPConnection("127.0.0.1", int(port), timeout=60)
+            client.request("POST", "/predict", held_out_paths[0].read_bytes())
+            assert (
+                json.load(client.getresponse())["label"] == model.predict(held_out_paths[0]).label
+            )
+        finally:
+            server.terminate()

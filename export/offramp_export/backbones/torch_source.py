@@ -126,7 +126,7 @@ def _traced(module: Any, size: Size) -> Imported:
             input_names=["images"], dynamic_axes={"images": {0: "batch"}},
         )  # fmt: skip
         proto = onnx.load_from_string(file.getvalue())
-    except RuntimeError:
+    except Exception:  # its failures share no narrower base
         shapes = ({0: "batch"},)
         program = torch.onnx.export(
             module, (example,), dynamo=True, dynamic_shapes=shapes, opset_version=OPSET,
