@@ -28,16 +28,17 @@ def usual_in(
 ) -> Usual:
     """On the images of the latest calibration that had enough. `evidence` has any leans."""
     rows, last, looks = np.ones(len(leaves), bool), evidence.exits[-1], record.looks
-    if evidence.newest is not None and evidence.newest.sum() >= _FEWEST_NEWEST:
-        rows, looks = evidence.newest, looks[-int(evidence.newest.sum()) :]
+    if enough := [each for each in evidence.latest() if each.sum() >= _FEWEST_NEWEST]:
+        rows, looks = enough[0], looks[-int(enough[0].sum()) :]
+    worth = len(np.unique(evidence.groups[rows]))  # related images count once
     measures = {"confidence": last.confidence[rows]} | dict(zip(LOOKS, looks.T, strict=True))
     changed = (answers != last.answers) & (leaves < len(evidence.exits) - 1)
     return Usual(
-        images=len(np.unique(evidence.groups[rows])),
+        images=worth,
         changed=float(changed[rows].mean()),
         exits=tuple(shares(leaves[rows], len(evidence.exits)).tolist()),
         labels=tuple(shares(last.answers[rows], class_count).tolist()),
-        measures={name: spread_of(values) for name, values in measures.items() if len(values)},
+        measures={name: spread_of(x, min(worth, len(x))) for name, x in measures.items() if len(x)},
     )
 
 

@@ -156,11 +156,11 @@ def evaluate(model: Model, dataset: Dataset) -> Evaluation:
     )
 
 
-def score_every_exit(model: Model, pictures: Sequence[Picture]) -> list[Outcomes]:
+def score_every_exit(model: Model, pictures: Sequence[Picture], kept: int) -> list[Outcomes]:
     """What each exit makes of every picture, with none leaving early."""
     pixels = track(pixels_of(pictures, model.recipe, model.device), "Scoring", len(pictures))
     by_batch = [
-        [Outcomes.of(output.scores, output.confidence) for output in model.every_stage(batch)]
+        [Outcomes.of(output.scores, output.confidence, kept) for output in model.every_stage(batch)]
         for batch in batched(pixels, model.device.batch_size)
     ]
     return [Outcomes.join(parts) for parts in zip(*by_batch, strict=True)]

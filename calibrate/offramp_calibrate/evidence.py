@@ -1,6 +1,6 @@
 """What the exits answered on images that their heads had not seen: all that a rule needs."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, fields
 from functools import cached_property
 from typing import Any
@@ -99,6 +99,7 @@ class Evidence:
     risk: float = RISK  # less if the plan shared it with another that was tested
     newest: Mask | None = None  # the images of the latest calibration on new data
     previous: Mask | None = None  # the last such images before them that were enough for a bound
+    rounds: Integers | None = None  # the calibration that added each image; 0 for the export
     altered: Mask | bool = False  # which images are copies that were altered for training
     guards: Sequence[Callable[[Integers], bool]] = ()  # what else a cascade's answers must pass
 
@@ -109,6 +110,14 @@ class Evidence:
         The reference errs far more on altered copies than on real photos, so theirs may not.
         """
         return np.asarray((self.labels != UNKNOWN) & ~np.asarray(self.altered))
+
+    @property
+    def added_in(self) -> Integers:
+        return 1 * (self.reference == UNKNOWN) if self.rounds is None else self.rounds
+
+    def latest(self) -> Iterator[Mask]:
+        """The images of the last calibration, then those of the last two, and so on."""
+        return (self.added_in >= number for number in range(self.added_in.max(), 0, -1))
 
     @property
     def reference_accuracy(self) -> float:

@@ -5,6 +5,7 @@ distributed as the (k + 1)-th smallest of n uniform numbers, whatever the scores
 largest k for which the floor holds with 95% confidence.
 """
 
+import logging
 import math
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
@@ -19,6 +20,10 @@ from offramp.errors import DataError, UsageError, name_some
 from offramp.format.metadata import Floor
 from offramp_calibrate.evidence import RISK, UNKNOWN, Evidence, Floats, Integers, Mask, Outcomes
 
+log = logging.getLogger(__name__)
+
+MOST_CLASSES_KEPT_WHOLE = 20  # up to so many, a model keeps every score in case it gets a floor
+_FEWEST_HEARD = 10
 _EARLY_SHARE = 1 / 6  # of the misses that are allowed, which the last exit leaves to the others
 _ROUNDS = 50  # in which several floors must come to terms
 _STEP = 1e-4  # past the image that sets a head start, so that rounding cannot lose it
@@ -80,26 +85,49 @@ class Guard(NamedTuple):
 
 def guards_for(
     floors: Iterable[Floor], classes: Sequence[str], labels: Integers, groups: Integers,
-    newest: Mask | None = None,
+    latest: Sequence[Mask] = (),
 ) -> list[Guard]:  # fmt: skip
-    """On all the images and, if they are enough, on the `newest` alone."""
-    guards = []
+    """On all the images, and on the first of the `latest` sets that has enough of the classes.
+
+    If none has, the last can still speak against a head start, though not for it.
+    """
+    guards: list[Guard] = []
     for floor in floors:
         members = np.array([classes.index(name) for name in floor.classes])
         own = np.isin(labels, members)
-        for rows in (own, *([] if newest is None else [own & newest])):
-            count = len(np.unique(groups[rows]))
-            if (allowed := misses_allowed(count, floor.recall)) >= 0:
-                votes = rows / np.bincount(groups, rows).clip(1)[groups]
-                guards.append(Guard(members, votes, allowed))
-            elif rows is own:
-                needed = math.ceil(math.log(RISK) / math.log(floor.recall))
-                raise DataError(
-                    f"A recall of {floor.recall:g} cannot be shown with {count} distinct images of "
-                    f"{name_some(floor.classes)}: add at least {needed - count} more, and better "
-                    f"{4 * needed - count}, or ask for less."
-                )
+        votes, *recent = (
+            (own & rows) / np.bincount(groups, own & rows).clip(1)[groups]
+            for rows in (own, *latest)
+        )
+        if (count := round(votes.sum())) < (needed := _images_needed(floor)):
+            raise DataError(
+                f"A recall of {floor.recall:g} cannot be shown with {count} distinct images of "
+                f"{name_some(floor.classes)}: add at least {needed - count} more, and better "
+                f"{4 * needed - count}, or ask for less."
+            )
+        enough = [votes, *[each for each in recent if round(each.sum()) >= needed][:1]]
+        guards += (Guard(members, x, misses_allowed(round(x.sum()), floor.recall)) for x in enough)
+        if recent and not enough[1:] and recent[-1].sum() >= _FEWEST_HEARD:
+            guards.append(
+                Guard(members, recent[-1], int((1 - floor.recall) * recent[-1].sum()) + 1)
+            )
     return guards
+
+
+def warn_of_few_new(floors: Iterable[Floor], classes: Sequence[str], evidence: Evidence) -> None:
+    for floor in floors if evidence.added_in.any() else ():
+        own = np.isin(evidence.labels, [classes.index(name) for name in floor.classes])
+        count = len(np.unique(evidence.groups[own & (evidence.added_in > 0)]))
+        if count < (needed := _images_needed(floor)):
+            log.warning(
+                "The floor for %s cannot be shown on images like the new ones, which have only %d "
+                "of those. Calibrate on at least %d more, with their labels.",
+                *(name_some(floor.classes), count, needed - count),
+            )
+
+
+def _images_needed(floor: Floor) -> int:
+    return math.ceil(math.log(RISK) / math.log(floor.recall))
 
 
 def least_leans(scores: Floats, guards: Sequence[Guard], spares: bool) -> Floats:
@@ -143,7 +171,12 @@ def with_floors(
     """The evidence as it is once the exits lean, and their leans. The last is the reference."""
     if not floors:
         return evidence, [()] * len(evidence.exits)
-    guards = guards_for(floors, classes, evidence.labels, evidence.groups, evidence.newest)
+    if evidence.exits[-1].scores.shape[1] < len(classes):
+        raise UsageError(
+            "This model keeps only each image's best scores, and a floor needs them all. "
+            "Give --min-recall to `offramp export`, with the default method."
+        )
+    guards = guards_for(floors, classes, evidence.labels, evidence.groups, [*evidence.latest()])
     *early, last = (exit.all_scores(len(classes)) for exit in evidence.exits)
     final = least_leans(last, guards, spares=bool(early))
     answers = (last + final).argmax(axis=1)

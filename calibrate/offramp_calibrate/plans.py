@@ -33,16 +33,18 @@ class Plan(NamedTuple):
     reference: Candidate
     risk: float = RISK  # its share of the chance that the promise may fail
 
-    def outcomes(self, scores: Scores, confidence: str) -> list[Outcomes]:
+    def outcomes(self, scores: Scores, confidence: str, kept: int | None = None) -> list[Outcomes]:
         given = in_chain([scores[exit] for exit in self.exits], self.blends)
-        return [Outcomes.of(each, confidence) for each in given]
+        return [Outcomes.of(each, confidence, kept) for each in given]
 
-    def evidence(self, images: Evidence, scores: Scores, confidence: str) -> Evidence:
+    def evidence(
+        self, images: Evidence, scores: Scores, confidence: str, kept: int | None = None
+    ) -> Evidence:
         """What this plan makes of the images that `scores` are about."""
         return replace(
             images,
             reference=scores[self.reference].argmax(axis=1),
-            exits=self.outcomes(scores, confidence),
+            exits=self.outcomes(scores, confidence, kept),
             last_is_reference=self.exits[-1] is self.reference,
             risk=self.risk,
         )

@@ -20,7 +20,7 @@ from offramp_calibrate.copies import find_originals
 from offramp_calibrate.duplicates import find_groups
 from offramp_calibrate.evaluation import score_every_exit
 from offramp_calibrate.evidence import UNKNOWN, Evidence, Integers, Mask, Outcomes
-from offramp_calibrate.floors import FloorSpecs, parse_floors, with_floors
+from offramp_calibrate.floors import FloorSpecs, parse_floors, warn_of_few_new, with_floors
 from offramp_calibrate.promise import Promise
 from offramp_calibrate.publishing import check_target, publishing
 from offramp_calibrate.record import Record
@@ -87,6 +87,7 @@ def calibrate(
             log.warning(
                 "The rule %s needs labels, so unlabelled images change nothing.", stages[0].rule
             )
+        warn_of_few_new(floors, first.classes, record.evidence)
         stages = calibrated(stages, record, alpha, floors)
         for stage, (graph, _) in zip(stages, graphs, strict=True):
             write_stage(stage_path(draft, stage.stage), graph, stage)
@@ -138,6 +139,7 @@ def with_new_images(
         exits=[Outcomes.join(pair) for pair in zip(old.exits, exits, strict=True)],
         newest=np.concatenate([staying, np.ones(len(labels), bool)]),
         previous=None if previous is None else np.pad(previous, (0, len(labels))),
+        rounds=np.append(old.added_in, np.full(len(labels), old.added_in.max() + 1)),
         altered=np.append(np.broadcast_to(old.altered, staying.shape), [altered] * len(labels)),
     )
 
@@ -152,7 +154,7 @@ def _with_pictures(
     pictures = [picture for picture in pictures if picture.hash not in known]
     if not pictures:
         raise DataError("The model has already met every one of these images. Give new ones.")
-    exits = score_every_exit(model, pictures)
+    exits = score_every_exit(model, pictures, kept=old.exits[0].scores.shape[1])
     labels = exits[-1].answers if old.mimics_classifier else labels[unseen]
 
     classes = np.concatenate(

@@ -17,7 +17,7 @@ from offramp_calibrate.sketches import Sketches, stacked
 
 _IMAGES = ("hashes", "classes", "group_names", "fitted")
 _EVIDENCE = ("labels", "groups", "reference", "last_is_reference", "mimics_classifier")
-_LATER = ("risk", "newest", "previous", "altered")  # the first release wrote none of them
+_LATER = ("risk", "newest", "previous", "rounds", "altered")  # the first release wrote none of them
 
 
 @dataclass(frozen=True)

@@ -17,6 +17,7 @@ log = logging.getLogger(__name__)
 _LISTED_CLASSES = 120
 _WORD = "(masks?|seg|segmentation|gt|labels?|trimap|anno(tation)?)"
 _MASK_WORD = re.compile(rf"^{_WORD}[ _.-]|[ _.-]{_WORD}([ _.-]?\d\d?)?$", re.IGNORECASE)
+_SURE_WORD = re.compile(r"(^|[ _.-])(masks?|trimap)($|[ _.\d-])", re.IGNORECASE)
 _MANY_MASKS, _MIXED_SHARE = 0.05, 0.25
 _NEAR_CHANCE, _AT_CHANCE = 0.12, 0.06  # above the accuracy of a guess
 _HARDLY_EVER, _FEWEST_JUDGED = 0.2, 5
@@ -35,7 +36,7 @@ def check_classes(labels: Sequence[str]) -> None:
     spellings = defaultdict(list)
     for name in sorted(counts):
         plain = re.sub(r"(?<=\w)[\s_-]+(?=\w)", " ", name.strip())
-        spellings[plain.casefold() if len(plain) > 1 else plain].append(name)  # a and A may differ
+        spellings[plain.casefold() if len(plain) > 2 else plain].append(name)  # Co is not CO
     if same := next((names for names in spellings.values() if names[1:]), None):
         raise DataError(
             f"{name_some(same)} are one name in different spellings. Merge these classes, "
@@ -63,7 +64,7 @@ def check_for_masks(pictures: Sequence[Picture]) -> None:
         namesakes[picture.label, _MASK_WORD.sub("", picture.path.stem)].append(picture)
     pairs = []
     for group in namesakes.values():
-        masks = [x.path for x in group if x.is_flat or _MASK_WORD.search(x.path.stem)]
+        masks = [x.path for x in group if x.is_flat or _SURE_WORD.search(x.path.stem)]
         # Many of one name are the first frames of many clips, or the like.
         if masks and len(masks) < len(group) <= 4:
             photo = next(x.path for x in group if x.path not in masks)

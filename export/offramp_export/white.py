@@ -1,12 +1,13 @@
 """Settle which value is white in images of more than 8 bits, from all of them together."""
 
 import logging
+import math
 from collections.abc import Sequence
 from pathlib import Path
 
 import numpy as np
 
-from offramp.errors import ImageError
+from offramp.errors import DataError, ImageError
 from offramp.images.decoding import workers
 from offramp.images.depth import White, white_for
 from offramp.images.reading import read_deep
@@ -14,7 +15,7 @@ from offramp.images.reading import read_deep
 log = logging.getLogger(__name__)
 
 _STRAY_SHARE = 0.02  # of the files, which may be glitched or from another camera
-_DARK = 1 / 16
+_FEWEST_WITH_A_STRAY, _DARK = 10, 1 / 16
 
 
 def settle_white(paths: Sequence[Path], threads: int) -> White:
@@ -23,8 +24,13 @@ def settle_white(paths: Sequence[Path], threads: int) -> White:
     if not found:
         return "unknown"
     peaks, are_floats = np.array(list(found.values())).T
-    usual = float(np.quantile(peaks, 1 - _STRAY_SHARE, method="higher"))
-    white = white_for(usual, bool(are_floats.any()))
+    strays = math.ceil(_STRAY_SHARE * len(peaks)) if len(peaks) >= _FEWEST_WITH_A_STRAY else 0
+    white = white_for(float(np.sort(peaks)[-1 - strays]), bool(are_floats.any()))
+    if np.median(peaks) < _DARK * white:
+        raise DataError(
+            f"Some images reach {peaks.max():g}, but most stay under {np.median(peaks):g}, and "
+            "would be nearly black. Say which value is white with --white."
+        )
     log.info("In the %d images of more than 8 bits, white is taken to be %g.", len(found), white)
     for rows, result in ((peaks > white, "clipped"), (peaks < _DARK * white, "nearly black")):
         if count := np.count_nonzero(rows):

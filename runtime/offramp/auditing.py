@@ -51,11 +51,12 @@ def sight(model: Model, images: list[NDArray[np.uint8]]) -> Iterator[Sighting]:
         yield Sighting(exit, label != final, final, float(decided[last][1][row]), looks_of(image))
 
 
-def spread_of(values: ArrayLike) -> Spread:
+def spread_of(values: ArrayLike, images: int) -> Spread:
+    """They are worth so many independent `images`."""
     ordered = np.sort(values)
     steps = np.unique(np.quantile(ordered, _QUANTILES))
     shares = np.searchsorted(ordered, steps, "right") / len(ordered)
-    return Spread(len(ordered), tuple(steps.tolist()), tuple(shares.tolist()))
+    return Spread(images, tuple(steps.tolist()), tuple(shares.tolist()))
 
 
 def audit(stage: StageInfo, usual: Usual, sightings: Sequence[Sighting]) -> dict[str, Any]:

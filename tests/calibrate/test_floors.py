@@ -8,9 +8,9 @@ import offramp
 from offramp.errors import DataError, UsageError
 from offramp.format.metadata import Floor
 from offramp_calibrate.evidence import Evidence, Outcomes, route
-from offramp_calibrate.floors import misses_allowed, parse_floors, with_floors
+from offramp_calibrate.floors import misses_allowed, parse_floors, warn_of_few_new, with_floors
 from offramp_calibrate.promise import Promise
-from offramp_calibrate.recalibration import calibrate
+from offramp_calibrate.recalibration import calibrate, with_new_images
 from offramp_export import export
 
 CLASSES = ("good", "crack", "dent, deep")
@@ -119,3 +119,28 @@ def test_an_export_plans_for_its_floor(backbone_file, train, held_out, tmp_path)
             reject=True,
             **options,
         )
+
+
+def test_a_floor_keeps_to_the_latest_images_that_can_test_it(caplog):
+    random, floors = np.random.default_rng(0), [Floor(("crack",), 0.9)]
+
+    def add(evidence, labels, skills):
+        exits = evidence_of(labels.clip(0), random, skills).exits
+        return with_new_images(evidence, labels, np.arange(len(labels)), exits, alpha=0.1)
+
+    def lean(evidence):
+        return with_floors(evidence, floors, CLASSES)[1][-1][1]
+
+    exported = evidence_of(np.repeat([0, 1, 2], 2000), random)
+    harder = add(exported, np.repeat([0, 1], 200), (0.5, 0.5))
+    assert lean(add(harder, np.full(400, -1), (1, 1))) == lean(harder) > lean(exported) + 1
+    few = add(exported, np.repeat([0, 1], [300, 20]), (0.5, 0.5))
+    warn_of_few_new(floors, CLASSES, few)
+    assert lean(few) > lean(exported) + 0.5 and "at least 9 more" in caplog.text
+
+
+def test_a_floor_is_not_fitted_on_scores_that_were_not_kept():
+    scores = np.random.default_rng(0).normal(size=(600, 6))
+    evidence = Evidence.of_reference(np.arange(600) % 6, np.arange(600), scores)
+    with pytest.raises(UsageError, match="needs them all"):
+        with_floors(evidence, [Floor(("a",), 0.9)], "abcdef")

@@ -58,7 +58,7 @@ def evaluation(model, held_out):
 
 @pytest.fixture(scope="module")
 def exits(model, evaluation):
-    return score_every_exit(model, evaluation.pictures)
+    return score_every_exit(model, evaluation.pictures, 3)
 
 
 @pytest.fixture(scope="module")

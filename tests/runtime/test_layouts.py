@@ -115,6 +115,7 @@ def test_a_list_that_only_numbers_the_folders_leaves_their_names(tmp_path):
     ("files", "data", "cause"),
     [
         (under("lab", "field"), ".", r"same subfolders \('a', 'b'\)"),
+        (under("v1/train", "v1/test", "v2/train", "v2/test"), ".", "each hold a data set"),
         (under("train_a", "train_b"), ".", "may be the train split"),
         (flat("p1", "p2") | {"m.csv": "path,dx\np1/1.jpg,a\np1/2.jpg,b\n"}, ".", "other classes"),
         (flat("images", "masks") | {"l.csv": "id,label\n1,a\n"}, "l.csv", "may be .* --include"),
@@ -140,3 +141,59 @@ def test_what_is_ambiguous_names_its_cause(tmp_path, files, data, cause):
 def test_include_picks_files(tmp_path, globs):
     files = under("a", "b", names=("images/1.jpg", "masks/1.png"))
     assert read(tmp_path, files, include=globs) == {"a/images/1.jpg": "a", "b/images/1.jpg": "b"}
+
+
+IN_CLASSES = {"a/1.jpg": "a", "b/2.jpg": "b"}
+
+
+@pytest.mark.parametrize(
+    ("files", "place"),
+    [
+        (under("dataset/train", "dataset/test") | flat("single_prediction"), "dataset/train/"),
+        (under("X/X/train", "X/X/valid") | flat("test/test"), "X/X/train/"),
+        (under("cells", "cells/cells"), "cells/"),
+        (under(".") | {"sources.csv": "file,author\na/1.jpg,x\nb/2.jpg,x\n"}, ""),
+        (under("w") | {"predictions.csv": "path,label\nw/a/1.jpg,b\n"}, "w/"),
+        (
+            under(".", names=("a/1.jpg", "b/2.jpg", "b/3.jpg"))
+            | {"train.txt": "a/1.jpg 0\nb/2.jpg 1", "test.txt": "b/3.jpg 1"},
+            "",
+        ),
+        (
+            under("images", names=("a/1.jpg", "b/2.jpg", "b/3.jpg"))
+            | {
+                "meta/train.txt": "a/1\nb/2\n",
+                "meta/test.txt": "b/3\n",
+                "meta/classes.txt": "a\nb",
+            },
+            "images/",
+        ),
+    ],
+)
+def test_what_lies_beside_the_classes_is_not_trained_on(tmp_path, files, place):
+    assert read(tmp_path, files) == {place + name: label for name, label in IN_CLASSES.items()}
+
+
+def test_one_list_for_the_folders_of_several_splits(tmp_path):
+    files = flat("data/train", "data/test")
+    files["metadata.csv"] = "file_name,label\ndata/train/1.jpg,a\ndata/test/2.jpg,b\n"
+    assert read(tmp_path, files) == {"data/train/1.jpg": "a"}
+    assert read(tmp_path, files, "evaluate") == {"data/test/2.jpg": "b"}
+
+
+@pytest.mark.parametrize("unlabelled", ["test", "test/unknown"])
+def test_an_unlabelled_test_split_gives_way_to_a_listed_validation_split(tmp_path, unlabelled):
+    files = under("train") | flat("val", unlabelled) | {"meta/val.txt": "1.jpg a\n2.jpg b\n"}
+    assert read(tmp_path, files, "evaluate", classes="ab") == {"val/1.jpg": "a", "val/2.jpg": "b"}
+
+
+def test_a_class_may_be_named_like_a_column(tmp_path):
+    files = flat("x") | {"l.csv": "filename,Label,set\n1.jpg,1,0\n2.jpg,0,1\n"}
+    assert read(tmp_path, files) == {"x/1.jpg": "Label", "x/2.jpg": "set"}
+
+
+def test_a_row_of_no_split_is_left_out(tmp_path, caplog):
+    files = {"1.jpg": None, "l.csv": "path,label,split\n1.jpg,a,train\n2.jpg,a,test\n3.jpg,a,\n"}
+    assert (
+        read(tmp_path, files, data="l.csv") == {"1.jpg": "a"} and "whose split is ''" in caplog.text
+    )

@@ -32,7 +32,7 @@ def render(evaluation: Evaluation) -> str:
     timing = benchmark(model, pixels(evaluation.pictures[: model.device.batch_size]))
     stage_times = [stage["ms"] for stage in timing["stages"]]
     points, last_answers = [], answers
-    raw = score_every_exit(model, evaluation.pictures)
+    raw = score_every_exit(model, evaluation.pictures, kept=len(model.classes))
     exits = as_they_lean(raw, stages)
     if len(stages) > 1:
         *_, (_, _, last_threshold) = stages_to_run(stages)

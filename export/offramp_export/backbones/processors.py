@@ -28,6 +28,8 @@ def read_processor(settings: Mapping[str, Any]) -> Processing:
         if share := settings.get("crop_pct"):  # then a plain number is the shorter side
             keeps_shape = size[0] < _NEVER_CROPPED or bool(cropped)
             fraction = share if keeps_shape else 1
+        if str(settings.get("image_processor_type")).startswith("Levit") and keeps_shape:
+            fraction *= 224 / 256  # its code enlarges the side that its settings state
         fit: Fit = "crop" if keeps_shape else "squash"
         framing = Framing(fit, fraction, interpolation) if fraction <= 1 else None
     return Processing(size, _normalisation(settings), framing)

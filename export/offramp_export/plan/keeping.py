@@ -35,11 +35,11 @@ def kept_classifier(
     if dataset is None:
         return Imitation(dataset, classifier, classes)
     strangers = [name for name in dataset.classes if name not in classes]
-    if not strangers and len(dataset.classes) > 1:
-        return Matching(dataset, classifier, classes)
+    orders = [classes] if not strangers and len(dataset.classes) > 1 else []
     if not known and len(dataset.classes) == len(classes):
-        log.info("Your classifier's outputs are taken to be the data's classes, in sorted order.")
-        return Matching(dataset, classifier, tuple(dataset.classes), is_guess=True)
+        orders.append(tuple(dataset.classes))  # PyTorch and Keras put a folder 10 before a folder 2
+    if orders:
+        return Matching(dataset, classifier, orders, is_guess=not known)
     log.warning(
         "The labels are not used, as %s, so every changed answer counts against alpha. "
         "To promise its accuracy instead, which is faster, name its outputs with --classes.",
@@ -54,17 +54,21 @@ class Matching(Labelling):
     classifier: Exit
 
     def __init__(
-        self, dataset: Dataset, classifier: Exit, classes: tuple[str, ...], is_guess: bool = False
+        self, dataset: Dataset, classifier: Exit, orders: Sequence[tuple[str, ...]], is_guess: bool
     ) -> None:
-        self.dataset, self.classifier, self.classes = dataset, classifier, classes
-        self._is_guess = is_guess
+        """`orders` are the names that its outputs may have. The images decide between them."""
+        self.dataset, self.classifier, self.classes = dataset, classifier, orders[0]
+        self._orders, self._is_guess = orders, is_guess
 
     def labels(self, pictures: Sequence[Picture], features: Features) -> Integers:
         names = [picture.label for picture in pictures]
         log.info("Classes: %s.", class_counts([name for name in names if name is not None]))
-        labels = class_numbers(names, self.classes)
         answers = features.of(self.classifier, pictures).argmax(axis=1)
+        self.classes = max(self._orders, key=lambda x: np.sum(answers == class_numbers(names, x)))
+        labels = class_numbers(names, self.classes)
         accuracy, chance = np.mean((answers == labels)[labels != UNKNOWN]), 1 / len(self.classes)
+        if self._is_guess:
+            log.info("Your classifier's outputs are taken to be %s.", name_some(self.classes))
         if accuracy >= _NEARLY_ALL:
             log.warning(
                 "Your classifier is right on %.1f%% of these images. If it was trained on them, "
@@ -73,7 +77,7 @@ class Matching(Labelling):
             )
         if self._is_guess and accuracy < chance + _PLAUSIBLE * (1 - chance):
             raise DataError(
-                f"With its outputs in the sorted order of the classes, your classifier is right on "
+                f"With its outputs in that order, your classifier is right on "
                 f"only {accuracy:.0%} of the images. Give their order with --classes, and check "
                 "--preprocess and --fit."
             )

@@ -4,7 +4,7 @@ from collections.abc import Iterable, Mapping, Sequence
 
 from offramp_calibrate import planning
 from offramp_calibrate.evidence import Evidence, Floats
-from offramp_calibrate.floors import least_leans, matching_leans
+from offramp_calibrate.floors import MOST_CLASSES_KEPT_WHOLE, least_leans, matching_leans
 from offramp_calibrate.plans import Candidate, Plan
 from offramp_export.lanes.exits import Exit
 from offramp_export.plan.costs import Cost
@@ -52,11 +52,10 @@ class Pool:
     ) -> tuple[Plan, Evidence]:
         """`scores` are of the proposals' exits on `panel`. It may raise `NoPlan`."""
         images = panel.evidence(scores[self._reference])
-        numbers, job = self._numbers(scores), panel.job
-        if not job.floors:
-            return self._planner(alpha).settle(proposed, images, numbers)
         plan, _ = self._planner(alpha).settle(proposed, images, self._leaning(scores, panel))
-        return plan, plan.evidence(images, numbers, job.request.rule.confidence)
+        job, count = panel.job, len(panel.job.task.classes)
+        kept = count if job.floors or count <= MOST_CLASSES_KEPT_WHOLE else None
+        return plan, plan.evidence(images, self._numbers(scores), job.request.rule.confidence, kept)
 
     def shortlist(self) -> list[Exit]:
         """The exits that are not plainly beaten by cheaper ones."""

@@ -1,6 +1,7 @@
 """Tell what the folders of a data set are: wrappers, splits, classes, or the files of a list."""
 
 import logging
+import re
 from collections import Counter, defaultdict
 from collections.abc import Collection, Mapping, Sequence
 from contextlib import suppress
@@ -8,6 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from offramp.data.lists import NoLabels, Row, read_list
+from offramp.data.locating import FOLDERS_OF_LISTS
 from offramp.data.splits import PREFERRED_SPLITS, Purpose, split_name, split_of
 from offramp.data.tables import ARCHIVE_SUFFIXES, LIST_SUFFIXES
 from offramp.data.walking import Walker, is_folder, one_spelling
@@ -35,15 +37,37 @@ class Layout:
         if splits := self._splits(root, folders):
             return self._split_rows(root, splits)
         if len(folders) > 1:
-            return self._class_rows(root, folders)
+            inner = [folder for folder in folders if self._holds_a_data_set(folder)]
+            if inner[1:]:
+                raise DataError(
+                    f"{inner[0]} and {inner[1]} each hold a data set. Name one of them."
+                )
+            return self.rows(inner[0]) if inner else self._class_rows(root, folders)
         if lists := self._lists(_list_files(root)):
-            return self._only(lists)
+            return self._of_split_folder(root, self._only(lists))
         if folders and (self.walker.folders(folders[0]) or _list_files(folders[0])):
             return self.rows(folders[0])  # what unpacking an archive leaves
         return self._class_rows(root, folders)
 
     def _has_a_class(self, folders: Sequence[Path]) -> bool:
         return any(one_spelling(x.name) in self.classes and not split_of(x.name) for x in folders)
+
+    def _holds_a_data_set(self, folder: Path) -> bool:
+        """Whether it wraps splits that have classes or lists, and so is no class itself."""
+        while len(inner := self.walker.folders(folder)) == 1 and not split_of(inner[0].name):
+            folder = inner[0]
+        training = self._splits(folder, inner).get("train", []) if inner else []
+        return any(self.walker.folders(x)[1:] or _list_files(x) for x in training)
+
+    def _of_split_folder(self, root: Path, rows: list[Row]) -> list[Row]:
+        """One list may label the images of several splits, each in a folder of its own."""
+        by_split = defaultdict(list)
+        for row in (row for row in rows if root in row.path.parents):
+            names = filter(None, map(split_name, row.path.relative_to(root).parts[:-1]))
+            by_split[next((name.split for name in names if not name.rest), None)].append(row)
+        if len(by_split) < 2 or None in by_split:
+            return rows
+        return next(filter(None, map(by_split.get, PREFERRED_SPLITS[self.purpose])), [])
 
     def _splits(self, root: Path, folders: Sequence[Path]) -> dict[str, list[Path]]:
         """The folders of each split, or none if they are not splits.
@@ -93,6 +117,12 @@ class Layout:
         (folder,) = folders
         try:
             rows = self.rows(folder)
+            # Keras's loaders make people put unlabelled images in a folder such as test/unknown.
+            labels = {one_spelling(row.label) for row in rows}
+            if self.classes and len(labels) == 1 and labels.isdisjoint(self.classes):
+                raise NoLabels(
+                    f"{folder} has only the class {labels.pop()!r}, which the model lacks."
+                )
         except NoLabels:  # they may be in a list beside it, which may also hold the other splits'
             shared = self._lists([x for x in _list_files(root) if not split_of(x.stem)])
             inside = {x: [row for row in shared[x] if folder in row.path.parents] for x in shared}
@@ -103,7 +133,7 @@ class Layout:
         logger.info("Reading %s", folder)
         return rows
 
-    def _lists(self, files: Sequence[Path]) -> dict[Path, list[Row]]:
+    def _lists(self, files: Sequence[Path], guessing: bool = True) -> dict[Path, list[Row]]:
         """The lists that label images which exist, of the best split that has any."""
         named = {split_of(file.stem) for file in files} - {None}
         # A list of one split is all that there is to read; of several, the purpose chooses.
@@ -111,7 +141,7 @@ class Layout:
             lists = {}
             for file in (file for file in files if split_of(file.stem) == split):
                 with suppress(DataError):  # notes and class names are text files too
-                    rows = read_list(file, self.purpose, self.walker)
+                    rows = read_list(file, self.purpose, self.walker, guessing)
                     if any(row.path.is_file() for row in rows):
                         lists[file] = rows
             if lists:
@@ -138,10 +168,17 @@ class Layout:
         if loose := [str(path) for path in children if not is_folder(path)]:
             logger.warning("Left out, as in no class folder: %s", name_some(loose))
         for folder in (x for x in children if is_folder(x) and x not in folders):
-            if self.purpose == "fit" and not (self.walker.is_choosy or self._is_for_models(folder)):
+            is_other = self._is_for_models(folder) or folder.name.lower() in FOLDERS_OF_LISTS
+            if self.purpose == "fit" and not (self.walker.is_choosy or is_other):
                 raise DataError(
                     f"The class folder {folder} holds no images. Add some, or remove it."
                 )
+        names = {folder.name for folder in folders}
+        for copy in [
+            x for x in folders if len(names & {y.name for y in self.walker.folders(x)}) > 1
+        ]:
+            logger.warning("Left out %s, which holds the class folders once more.", copy)
+            folders = [folder for folder in folders if folder != copy]
         part = self._part_of_each_class(root, folders)
         rows: list[Row] = []
         for folder in folders:
@@ -151,7 +188,17 @@ class Layout:
                 )
             paths = self.walker.images(folder / part) if is_folder(folder / part) else ()
             rows += (Row(path, folder.name, None) for path in paths)
-        return rows
+        return self._listed_for_purpose(root, rows)
+
+    def _listed_for_purpose(self, root: Path, rows: list[Row]) -> list[Row]:
+        """Lists beside the classes may divide them into splits."""
+        files = [file for file in _list_files(root) if split_of(file.stem)]
+        if len({split_of(file.stem) for file in files}) < 2:
+            return rows
+        listed = {row.path for row in self._only(self._lists(files))}
+        if not listed and self.purpose == "calibrate":
+            raise DataError(f"The lists in {root} name no validation split. Give a list.")
+        return [row for row in rows if row.path in listed] or rows
 
     def _part_of_each_class(self, root: Path, folders: Sequence[Path]) -> str:
         """The subfolder to read if each class has splits of its own, and otherwise nothing."""
@@ -180,7 +227,7 @@ class Layout:
 
     def _check_against_lists(self, root: Path) -> None:
         """Folders such as part_1 and part_2 only store images, which a list beside them labels."""
-        for file, rows in self._lists(_list_files(root)).items():
+        for file, rows in self._lists(_list_files(root), guessing=False).items():
             labels: dict[str, Counter[str]] = defaultdict(Counter)
             for row in (row for row in rows if root in row.path.parent.parents):
                 labels[row.path.relative_to(root).parts[0]][row.label] += 1
@@ -218,10 +265,16 @@ class Layout:
 
 
 def _list_files(folder: Path) -> list[Path]:
-    """A competition's sample submission looks like a list, but its labels are made up."""
-    paths = (path for path in folder.iterdir() if path.suffix.lower() in LIST_SUFFIXES)
+    """Predictions and a competition's sample submission look like lists, but hold no labels."""
+    places = [
+        folder,
+        *(x for x in folder.iterdir() if x.name.lower() in FOLDERS_OF_LISTS and x.is_dir()),
+    ]
+    paths = (
+        path for place in places for path in place.iterdir() if path.suffix.lower() in LIST_SUFFIXES
+    )
     files = sorted(path for path in paths if path.is_file() and not path.name.startswith("."))
-    files = [file for file in files if "submission" not in file.name.lower()]
+    files = [file for file in files if not re.search("submission|predict", file.name.lower())]
     texts = [file for file in files if file.suffix.lower() == ".txt"]
     others = texts if len(texts) > _MOST_TEXTS else filter(is_image_file, texts)
     return sorted({*files} - {*others})

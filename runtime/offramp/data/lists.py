@@ -11,7 +11,7 @@ from offramp.data.locating import locate
 from offramp.data.splits import PREFERRED_SPLITS, Purpose, split_of
 from offramp.data.tables import Table, read_table
 from offramp.data.walking import Walker
-from offramp.errors import DataError
+from offramp.errors import DataError, name_some
 
 logger = logging.getLogger(__name__)
 
@@ -41,15 +41,21 @@ class NoLabels(DataError):
     """A folder or list has images but no labels, as a competition's test set does."""
 
 
-def read_list(file: Path, purpose: Purpose, walker: Walker) -> list[Row]:
-    """Its rows in order. Of a list with a column of splits, those of the one for `purpose`."""
+def read_list(file: Path, purpose: Purpose, walker: Walker, guessing: bool = True) -> list[Row]:
+    """Its rows in order. Of a list with a column of splits, those of the one for `purpose`.
+
+    With `guessing`, a lone other column holds the labels whatever its name.
+    """
     try:
         table = read_table(file, [_names_both, _names_a_path])
-        path, group = _column(table.header, "path"), _column(table.header, "group")
-        if path is None:
+        if (path := _column(table.header, "path")) is None:
             raise DataError("nothing in it is named 'path' or 'file_name'")
-        label_of, records = _label_reader(table), []
-        split, rows = _of_split(table, purpose)
+        if classes := _class_columns(table, path, is_sure=file.name == "_classes.csv"):
+            label_of, group, split, rows = _mark_reader(table, classes), None, None, table.rows
+        else:
+            label_of, group = _label_reader(table, guessing), _column(table.header, "group")
+            split, rows = _of_split(table, purpose)
+        records = []
         for line, cells in rows:
             name = _checked(cells[path], line, "path")
             member = None if group is None else cells[group]
@@ -106,7 +112,9 @@ def _checked(cell: str, line: int, role: str) -> str:
 def _of_split(table: Table, purpose: Purpose) -> tuple[str | None, list[tuple[int, list[str]]]]:
     for column in _matching(table.header, "split"):
         splits = {name: split_of(name) for name in {cells[column] for _, cells in table.rows}}
-        if len(present := set(splits.values())) > 1 and None not in present:
+        if len(present := set(splits.values()) - {None}) > 1:
+            if odd := sorted(name for name, split in splits.items() if not split):
+                logger.warning("Left out the rows whose split is %s.", name_some(odd))
             wanted = PREFERRED_SPLITS[purpose]
             if not (chosen := next((split for split in wanted if split in present), None)):
                 raise DataError(f"its column {table.header[column]!r} has no {wanted[0]} rows")
@@ -115,7 +123,19 @@ def _of_split(table: Table, purpose: Purpose) -> tuple[str | None, list[tuple[in
     return None, table.rows
 
 
-def _label_reader(table: Table) -> LabelOf:
+def _class_columns(table: Table, path: int, is_sure: bool) -> list[int]:
+    """The other columns if each row marks just one. A class may be named `label` or `set` too."""
+    others = [index for index, name in enumerate(table.header) if index != path and name]
+    marks = ([_MARKS.get(cells[x].lower(), 2) for x in others] for _, cells in table.rows)
+    is_one_hot = is_sure or (table.rows and all(sum(row) == 1 for row in marks))
+    return others if is_one_hot and others[1:] else []
+
+
+def _mark_reader(table: Table, columns: Sequence[int]) -> LabelOf:
+    return lambda line, cells: _marked({table.header[x]: cells[x] for x in columns}, line)
+
+
+def _label_reader(table: Table, guessing: bool) -> LabelOf:
     header = table.header
     if "label" not in map(_plain, header) and _OF_BOXES & set(map(_plain, header)):
         raise DataError("it lists boxes for detection; Offramp needs one label for each image")
@@ -126,7 +146,7 @@ def _label_reader(table: Table) -> LabelOf:
         if index not in taken and name and not name.startswith("Unnamed:")  # pandas' row numbers
     ]
     label = _column(header, "label")
-    if label is None and len(others) == 1:
+    if label is None and len(others) == 1 and guessing:
         (label,) = others
     if label is not None:
         if table.rows[1:] and not any(cells[label] for _, cells in table.rows):
@@ -134,7 +154,7 @@ def _label_reader(table: Table) -> LabelOf:
         return lambda line, cells: _one_label(_checked(cells[label], line, "label"), line)
     marking = [x for x in others if _holds_marks([cells[x].lower() for _, cells in table.rows])]
     if marking[1:] and len(others) - len(marking) < len(marking):
-        return lambda line, cells: _marked({header[x]: cells[x] for x in marking}, line)
+        return _mark_reader(table, marking)
     raise NoLabels(f"none of its columns ({', '.join(header)}) is named 'label'; rename one")
 
 

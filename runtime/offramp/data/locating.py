@@ -11,7 +11,7 @@ from offramp.data.splits import split_of
 from offramp.data.walking import Walker, one_spelling
 from offramp.errors import DataError
 
-_FOLDERS_OF_LISTS = {"meta", "metadata", "annotations", "labels", "lists", "splits"}
+FOLDERS_OF_LISTS = {"meta", "metadata", "annotations", "labels", "lists", "splits"}
 
 
 class _Completion(NamedTuple):
@@ -31,7 +31,7 @@ def locate(cells: list[str], file: Path, split: str | None, walker: Walker) -> l
     paths = [_spelled_as_on_disk(path) for path in paths]
     if not paths or any(map(os.path.isfile, paths)):
         return paths
-    if folder.name.lower() in _FOLDERS_OF_LISTS:
+    if folder.name.lower() in FOLDERS_OF_LISTS:
         folder = folder.parent
     found = _completed(names, folder, split or split_of(file.stem) or "train", walker)
     return [found.get(name, path) for name, path in zip(names, paths, strict=True)]

@@ -19,6 +19,7 @@ _HEADER_LINES = 100  # how far down a header may lie
 _OTHER_TABLES = (".xls", ".xlsx", ".ods", ".parquet", ".arrow", ".json", ".mat")
 _EXTENSION = "|".join(map(re.escape, SUFFIXES))
 _FILE_AND_LABEL = re.compile(rf'"?(.+?(?:{_EXTENSION}))"?[ {_DELIMITERS}]+"?(.*?)"?', re.IGNORECASE)
+_IN_A_FOLDER = re.compile(rf"[^\s:{_DELIMITERS}]+/[^\s/{_DELIMITERS}]+")
 
 HeaderTest = Callable[[Sequence[str]], bool]
 
@@ -79,8 +80,10 @@ def _rows(
 
 
 def _without_header(lines: list[str]) -> Table:
-    """A file's name and one label on each line, as ImageNet's lists have."""
+    """A file and one label on each line, as in ImageNet's lists, or just class/file."""
     filled = [(n, text) for n, line in enumerate(lines, 1) if (text := line.strip(" \n,;\t|"))]
+    if filled and all(_IN_A_FOLDER.fullmatch(line) for _, line in filled):
+        return Table(["path", "label"], [(n, [line, line.split("/")[-2]]) for n, line in filled])
     matches = [(number, _FILE_AND_LABEL.fullmatch(line)) for number, line in filled]
     rows = [(number, [match[1], match[2]]) for number, match in matches if match]
     # Further numbers may be a box, or further labels.

@@ -16,6 +16,7 @@ White: TypeAlias = float | Literal["unknown", "guess"]
 FULL_RANGE = 2**16 - 1
 _SENSOR_WHITES = (2**10 - 1, 2**12 - 1, 2**14 - 1, FULL_RANGE)
 _HOT_SHARE = 0.001  # of the pixels; so few may be stuck at any value
+_OVERSHOOT = 1.5  # filters take floats that were in 0..1 a little past it
 _SWAPPED = {"B": "L", "L": "B", "N": "B" if sys.byteorder == "little" else "L"}
 
 Reopen = Callable[[], Image.Image]
@@ -64,7 +65,7 @@ class Deep(NamedTuple):
 
 def white_for(peak: float, is_float: bool) -> float:
     """The smallest usual range that holds a value."""
-    return _least([*[1] * is_float, 255, *_SENSOR_WHITES], peak)
+    return 1 if is_float and peak <= _OVERSHOOT else _least([255, *_SENSOR_WHITES], peak)
 
 
 def _least(whites: Sequence[float], peak: float) -> float:
