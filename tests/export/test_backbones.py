@@ -292,10 +292,11 @@ def test_a_network_without_class_scores_has_no_head_to_keep():
 
 
 def test_class_names(tmp_path):
-    cut, path = classifier_cut(classifier(3))[0], tmp_path / "classes.txt"
-    assert class_names(cut, None) == ("0", "1", "2")
+    backbone, path = classifier(3), tmp_path / "classes.txt"
+    cut = classifier_cut(backbone)[0]
+    assert class_names(backbone, cut, None) is None
     path.write_bytes("\ufeffcrane\r\n cafe\u0301 \r\ncrane\r\n\r\n".encode())
-    assert class_names(cut, path) == ("crane (0)", "café", "crane (2)")
+    assert class_names(backbone, cut, path) == ("crane (0)", "café", "crane (2)")
     path.write_text("one\ntwo\n")
     with pytest.raises(DataError, match=r"2 names.*3 classes"):
-        class_names(cut, path)
+        class_names(backbone, cut, path)

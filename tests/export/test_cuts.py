@@ -115,8 +115,8 @@ def test_exits_are_read_in_order_with_their_sizes():
         ("down,stem", "shallow to deep"),
         ("block3,last", "each once"),
         ("stem@16,down,last@16", "right after"),
-        ("stem@33", "up to 32"),
-        ("stem@0", "up to 32"),
+        ("stem@65", "up to 64"),
+        ("stem@0", "up to 64"),
         ("stem@small", "whole number"),
     ],
 )

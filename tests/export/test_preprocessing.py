@@ -112,9 +112,9 @@ def test_a_fine_checkerboard_shrinks_to_grey(wide):
 
 def test_a_named_backbone_brings_its_recipe_and_options_override_it(wide):
     named = replace(wide, normalisation={"mean": [1, 2, 3], "std": [4, 5, 6], "bgr": True})
-    own = make_recipe(named, fit="pad")
+    own = make_recipe(named)
     assert (own.size, own.mean, own.std) == ((28, 42), (1, 2, 3), (4, 5, 6))
-    assert (own.colours, own.fit) == ("bgr", "pad")
+    assert own.colours == "bgr"
     assert make_recipe(named, "unit").std == (255, 255, 255)
 
 

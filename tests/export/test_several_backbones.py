@@ -20,6 +20,7 @@ from offramp.format.folder import stage_path
 from offramp.format.stage_files import read_stage, write_stage
 from offramp.images.reading import read_image
 from offramp.ray_data import Predictor
+from offramp.server.batching import Batcher
 from offramp_calibrate.recalibration import calibrate
 from offramp_export import export
 from offramp_export.backbones.sources import load_backbone, load_backbones
@@ -96,6 +97,10 @@ def test_every_interface_gives_the_chains_answers(mixed, images, tmp_path):
     as_on_a_gpu = Cascade(BufferExecutor(paths, Device("cpu", 1, 8), [1, 8]), mixed.stages, 8)
     found = sorted(as_on_a_gpu.run({row: image} for row, image in enumerate(images)))
     assert answers(map(mixed.describe, found)) == expected
+
+    with Batcher(mixed, 10**6, lambda size: None) as served:
+        waiting = [served.submit(image) for image in images]
+    assert answers(mixed.describe(each.result()) for each in waiting) == expected
 
 
 def test_it_calibrates_and_reports(mixed, held_out, cli, tmp_path):
