@@ -107,8 +107,7 @@ def evaluate_data(
     include: Sequence[str] = (), **device: Any,
 ) -> Evaluation:  # fmt: skip
     opened = model if isinstance(model, Model) else load(model, **device)
-    globs = [include] if isinstance(include, str) else include
-    return evaluate(opened, read_dataset(data, "evaluate", globs, opened.classes))
+    return evaluate(opened, read_dataset(data, "evaluate", include, opened.classes))
 
 
 def evaluate(model: Model, dataset: Dataset) -> Evaluation:

@@ -9,6 +9,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from offramp.errors import DataError, name_some
+from offramp_calibrate.evaluation import class_accuracies
 from offramp_calibrate.evidence import UNKNOWN, Integers
 from offramp_calibrate.samples import Picture
 
@@ -89,7 +90,7 @@ def check_answers(labels: Integers, answers: Integers, classes: Sequence[str]) -
     """Warn of a model that is nearly useless, and refuse one that is surely a guess."""
     labels, answers = labels[labels != UNKNOWN], answers[labels != UNKNOWN]
     present, sizes = np.unique(labels, return_counts=True)
-    recalls = np.array([np.mean(answers[labels == each] == each) for each in present])
+    recalls = np.array(list(class_accuracies(labels, answers).values()))
     accuracy, chance = recalls.mean(), 1 / len(present)
     error = math.sqrt(chance * (1 - chance) * np.sum(1 / sizes)) / len(present)  # of a guess
     if accuracy < chance + max(_NEAR_CHANCE, min(2 * error, 2 * _NEAR_CHANCE)):

@@ -73,8 +73,8 @@ def load(
     target = target_device(options, profile)
     # --threads and --batch-size describe where the model will run; the export uses all it has.
     here = choose_device(target.kind)
-    dataset = None if data is None else read_dataset(data, "fit", options.globs, out=out)
-    unlabelled = find_unlabelled(options.unlabelled, options.globs)
+    dataset = None if data is None else read_dataset(data, "fit", options.include, out=out)
+    unlabelled = find_unlabelled(options.unlabelled, options.include)
     labelling = Labelling(dataset) if dataset and not options.keep_head else None
 
     with ExitStack() as stack:

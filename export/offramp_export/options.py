@@ -228,10 +228,6 @@ class Options:
         return self.method != "paper" and not is_settled
 
     @property
-    def globs(self) -> Sequence[str]:
-        return [self.include] if isinstance(self.include, str) else self.include
-
-    @property
     def schedule(self) -> Schedule:
         return Schedule(self.frozen_epochs, self.epochs, self.learning_rate, self.seed)
 

@@ -22,8 +22,7 @@ def evaluate(
     model: Model | str | os.PathLike[str], data: str | os.PathLike[str], **options: Any
 ) -> dict[str, Any]:
     """What `offramp evaluate --json` prints. `options` are `include`, and those of `load`."""
-    evaluation = importlib.import_module(
-        "offramp_calibrate.evaluation"
-    )  # it builds on this package
+    # Imported only now, since it builds on this package.
+    evaluation = importlib.import_module("offramp_calibrate.evaluation")
     summary: dict[str, Any] = evaluation.evaluate_data(model, data, **options).summary()
     return summary

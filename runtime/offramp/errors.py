@@ -43,3 +43,8 @@ def name_some(names: Sequence[str]) -> str:
     """The first few, for a message."""
     more = f" and {len(names) - 3} more" if len(names) > 3 else ""
     return ", ".join(map(repr, names[:3])) + more
+
+
+def first_line(error: Exception) -> str:
+    """Enough of a library's error to quote in a message."""
+    return (str(error).strip().splitlines() or [type(error).__name__])[0][:300]

@@ -137,7 +137,7 @@ def test_what_is_ambiguous_names_its_cause(tmp_path, files, data, cause):
         read(tmp_path, files, data=data)
 
 
-@pytest.mark.parametrize("globs", [["images/*"], ["*.JPG"], ["**/*.jpg"], ["!masks/*"]])
+@pytest.mark.parametrize("globs", [["images/*"], ["*.JPG"], ["**/*.jpg"], ["!masks/*"], "*.jpg"])
 def test_include_picks_files(tmp_path, globs):
     files = under("a", "b", names=("images/1.jpg", "masks/1.png"))
     assert read(tmp_path, files, include=globs) == {"a/images/1.jpg": "a", "b/images/1.jpg": "b"}

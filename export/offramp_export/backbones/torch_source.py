@@ -12,7 +12,7 @@ import numpy as np
 import onnx
 import torch
 
-from offramp.errors import BackboneError, OfframpError
+from offramp.errors import BackboneError, OfframpError, first_line
 from offramp.extras import needs_extra
 from offramp.images.framing import Fit, Framing
 from offramp_export.backbones.imported import Imported
@@ -43,8 +43,7 @@ def convert(spec: str, size: Size | None = None) -> Imported:
     except OfframpError:
         raise
     except Exception as error:  # each library has its own for a wrong name or a failed download
-        cause = (str(error).strip().splitlines() or [type(error).__name__])[0][:300]
-        raise BackboneError(f"Cannot load {spec}: {cause}") from error
+        raise BackboneError(f"Cannot load {spec}: {first_line(error)}") from error
     return imported._replace(
         input_size=size,
         normalisation=processing.normalisation,

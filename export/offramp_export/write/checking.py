@@ -44,9 +44,11 @@ def check_against_heads(
             outcome = deciding[index] = Outcomes.of(
                 expected[index] + np.array(stage.leans), "margin"
             )
-        doubt = 2 * np.abs(errors).max(axis=1) + 1e-4
-        clear &= np.abs(outcome.confidence - thresholds[index]) > 2 * drift + doubt
-        clear &= outcome.scores[:, 0] - outcome.scores[:, 1] > doubt
+        margin_drift = 2 * np.abs(errors).max(axis=1)
+        # With leans, the confidence is the margin, and so drifts as the scores do.
+        doubt = 2 * drift + (margin_drift if stage.leans else 0)
+        clear &= np.abs(outcome.confidence - thresholds[index]) > doubt + 1e-4
+        clear &= outcome.scores[:, 0] - outcome.scores[:, 1] > margin_drift + 1e-4
 
     leaves, answers = route(deciding, thresholds)
     for row, prediction in enumerate(model.predict_decoded(images)):

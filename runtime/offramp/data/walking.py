@@ -40,6 +40,7 @@ class Walker:
         self, root: Path, include: Sequence[str] = (), skipped: set[Path] | None = None
     ) -> None:
         self.root, self.skipped = root, set() if skipped is None else skipped
+        include = [include] if isinstance(include, str) else include
         globs = [one_spelling(glob).lower().replace("\\", "/") for glob in include]
         self._wanted = [glob for glob in globs if not glob.startswith("!")] or ["*"]
         self._unwanted = [glob[1:] for glob in globs if glob.startswith("!")]

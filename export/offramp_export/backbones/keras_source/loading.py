@@ -13,7 +13,7 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from offramp.errors import BackboneError, OfframpError
+from offramp.errors import BackboneError, OfframpError, first_line
 from offramp.extras import needs_extra
 from offramp_export.backbones.imported import Normalisation
 from offramp_export.backbones.keras_source.files import open_model
@@ -60,12 +60,11 @@ def load(spec: str, size: Size | None) -> Network:
         raise BackboneError(f"Cannot load {spec}: {summary(error)}{_in_pytorch(spec)}") from error
 
 
-def summary(error: Exception, limit: int | None = 300) -> str:
+def summary(error: Exception) -> str:
     """The last cause's first line, since Keras wraps it in pages of configuration."""
     while isinstance(cause := error.__cause__ or error.__context__, TypeError | ValueError):
         error = cause
-    lines = str(error).strip().splitlines()
-    return lines[0][:limit] if lines else type(error).__name__
+    return first_line(error)
 
 
 def _application(name: str, size: Size | None) -> Network:
