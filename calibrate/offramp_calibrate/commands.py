@@ -9,6 +9,7 @@ from typing import Any
 import click
 
 from offramp.extras import needs_extra
+from offramp.help import EVERYDAY, command, heading
 from offramp.model import load
 from offramp.options import (
     device_options,
@@ -24,33 +25,63 @@ from offramp_calibrate.evaluation import Evaluation, evaluate_data
 _LISTED_CLASSES, _LARGEST_MATRIX = 12, 8
 
 
-@click.command("calibrate")
+@command(
+    "calibrate",
+    "offramp calibrate model --alpha 0.02",
+    "offramp calibrate model --data new-photos",
+)
 @model_argument
-@click.option("--alpha", type=float, help="The accuracy it may lose.  [default: as it is]")
-@click.option("--data", metavar="DATA", help="Newly collected labelled images.")
-@click.option("--unlabelled", metavar="FOLDER", help="Newly collected images without labels.")
+@heading(EVERYDAY)
+@click.option(
+    "--alpha",
+    type=float,
+    metavar="A",
+    help="The accuracy that the model may lose; 0.01 is one percentage point.  "
+    "[default: unchanged]",
+)
 @min_recall_option
+@heading("New images")
+@click.option(
+    "--data",
+    metavar="DATA",
+    help="Labelled images: a folder with a subfolder for each class, or a CSV list.",
+)
+@click.option("--unlabelled", metavar="FOLDER", help="Images without labels.")
 @include_option
-@device_options()
+@device_options("Hardware for running the new images")
 def calibrate_command(**settings: Any) -> None:
-    """Set new thresholds, without the backbone."""
+    """Set new thresholds for the model in the folder MODEL, in place.
+
+    Use it to trade accuracy for speed, or to adapt to new images. It keeps the model's exits and
+    weights, and needs neither the backbone nor the training images.
+    """
     with needs_extra("export"):
         from offramp_calibrate.recalibration import calibrate
 
     print_model(calibrate(**settings), with_speed=False)
 
 
-@click.command("evaluate")
+@command(
+    "evaluate",
+    "offramp evaluate model --data test-photos",
+    "offramp evaluate model --data test-photos --report report.html",
+)
 @model_argument
-@click.option("--data", required=True, metavar="DATA", help="Class folders, or a CSV list.")
-@include_option
-@json_option
+@heading(EVERYDAY)
+@click.option(
+    "--data",
+    required=True,
+    metavar="DATA",
+    help="Labelled images: a folder with a subfolder for each class, or a CSV list.",
+)
 @click.option(
     "--report",
     type=click.Path(dir_okay=False, path_type=Path),
     metavar="FILE.html",
-    help="Also write a page of charts, classes and mistakes.",
+    help="Also write a web page with charts and the worst mistakes.",
 )
+@json_option
+@include_option
 @device_options()
 def evaluate_command(
     model: str,
@@ -60,7 +91,10 @@ def evaluate_command(
     report: Path | None,
     **device: Any,
 ) -> int:
-    """Score a model on labelled images."""
+    """Measure the accuracy of the model in the folder MODEL: overall, by exit and by class.
+
+    Use images that the model was not trained on.
+    """
     if report is not None:
         with needs_extra("export"):
             from offramp_calibrate.report import check_report_path, write_report
@@ -123,16 +157,20 @@ def _print_classes(summary: dict[str, Any]) -> None:
         )
 
 
-@click.command("audit")
+@command("audit", "offramp audit model new-photos")
 @model_argument
 @click.argument("inputs", nargs=-1, required=True, metavar="FILE_OR_FOLDER...")
-@include_option
+@heading(EVERYDAY)
 @json_option
+@include_option
 @device_options()
 def audit_command(
     model: str, inputs: tuple[str, ...], include: tuple[str, ...], as_json: bool, **device: Any
 ) -> int:
-    """Check a model on images without labels. The status is 1 if they raise an alarm."""
+    """Check whether images have drifted from those that the model in MODEL was calibrated on.
+
+    The images need no labels. The exit status is 1 if they raise an alarm.
+    """
     opened = load(model, **device)
     result = audit_images(opened, inputs, include)
     if as_json:

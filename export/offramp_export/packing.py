@@ -4,7 +4,6 @@ import logging
 import os
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
 
 import click
 import numpy as np
@@ -20,8 +19,9 @@ from offramp.errors import ModelError, UsageError
 from offramp.files import naming_the_disk, writing
 from offramp.format.folder import read_folder
 from offramp.format.metadata import known_image
+from offramp.help import EVERYDAY, command, heading
 from offramp.model import Model, load
-from offramp.options import device_options, model_argument
+from offramp.options import model_argument
 from offramp.predictions import softmax
 from offramp_export.graph.building import Builder
 from offramp_export.graph.walking import serialised
@@ -31,27 +31,24 @@ from offramp_export.write.stages import with_weights
 logger = logging.getLogger(__name__)
 
 
-@click.command("pack")
+@command("pack", "offramp pack model --out model.onnx")
 @model_argument
-@click.option("--out", required=True, metavar="FILE.onnx", help="Where to write the file.")
-@device_options()
-def pack_command(**settings: Any) -> None:
-    """Write a model as one ONNX file that runs without Offramp."""
-    path = pack(**settings)
+@heading(EVERYDAY)
+@click.option("--out", required=True, metavar="FILE.onnx", help="The file to write.")
+def pack_command(model: str, out: str) -> None:
+    """Write the model in the folder MODEL as one ONNX file.
+
+    ONNX Runtime runs that file without Offramp, in any language. It takes one image at a time.
+    """
+    path = pack(model, out)
     logger.info("Wrote %s (%.1f MB).", path, path.stat().st_size / 1e6)
 
 
-def pack(
-    model: str | os.PathLike[str],
-    out: str | os.PathLike[str],
-    device: str = "auto",
-    threads: int | None = None,
-    batch_size: int | None = None,
-) -> Path:
-    """Write the model folder as the file `out`. The other arguments open the chain to check it."""
+def pack(model: str | os.PathLike[str], out: str | os.PathLike[str], device: str = "cpu") -> Path:
+    """Write the model folder as the file `out`. To check it, the folder is run on `device`."""
     target = Path(out).resolve()
     _check_target(target)
-    chain = load(model, device, threads, batch_size)
+    chain = load(model, device)
     stages, graphs = read_folder(chain.folder)
     if len(graphs[0].weights) > onnx.checker.MAXIMUM_PROTOBUF:
         raise ModelError(f"{model} is over the 2 GB that one ONNX file holds. Deploy the folder.")

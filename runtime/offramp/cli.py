@@ -10,6 +10,7 @@ import click
 
 from offramp.errors import OfframpError, UsageError
 from offramp.extras import needs_extra
+from offramp.help import write_examples
 from offramp.terminal import printable
 
 
@@ -19,20 +20,32 @@ class Entry(NamedTuple):
     summary: str
 
 
-COMMANDS = {
-    "export": Entry("offramp_export.commands", "export", "Make an early-exit model."),
-    "exits": Entry("offramp_export.commands", "export", "List where a backbone can be cut."),
-    "kit": Entry("offramp_export.commands", "export", "Write a backbone's parts, to be profiled."),
-    "profile": Entry("offramp.commands", "cpu", "Time a kit here, for an export elsewhere."),
-    "calibrate": Entry("offramp_calibrate.commands", "export", "Set new thresholds."),
-    "evaluate": Entry("offramp_calibrate.commands", "cpu", "Score a model on labelled images."),
-    "audit": Entry("offramp_calibrate.commands", "cpu", "Check a model on unlabelled images."),
-    "predict": Entry("offramp.commands", "cpu", "Classify images."),
-    "inspect": Entry("offramp.commands", "cpu", "Show what a model holds."),
-    "bench": Entry("offramp.commands", "cpu", "Time a model and its stages on this machine."),
-    "pack": Entry("offramp_export.packing", "export", "Write a model as one ONNX file."),
-    "serve": Entry("offramp.server.commands", "serve", "Serve a model over HTTP."),
+_EXPORT = "offramp_export.commands"
+_CALIBRATE = "offramp_calibrate.commands"
+_RUNTIME = "offramp.commands"
+
+GROUPS = {
+    "Everyday commands": {
+        "export": Entry(_EXPORT, "export", "Make a model from labelled images."),
+        "predict": Entry(_RUNTIME, "cpu", "Classify images."),
+        "evaluate": Entry(_CALIBRATE, "cpu", "Measure a model's accuracy on labelled images."),
+        "bench": Entry(_RUNTIME, "cpu", "Measure a model's speed on this machine."),
+        "inspect": Entry(_RUNTIME, "cpu", "Show a model's classes, exits and thresholds."),
+    },
+    "Deploying and maintaining a model": {
+        "serve": Entry("offramp.server.commands", "serve", "Serve a model over HTTP."),
+        "pack": Entry("offramp_export.packing", "export", "Write a model as one ONNX file."),
+        "audit": Entry(_CALIBRATE, "cpu", "Check for drift, on images without labels."),
+        "calibrate": Entry(_CALIBRATE, "export", "Set new thresholds, without exporting again."),
+    },
+    "Preparing an export": {
+        "exits": Entry(_EXPORT, "export", "List the layers where a backbone can have an exit."),
+        "kit": Entry(_EXPORT, "export", "Write the files that `profile` times on another device."),
+        "profile": Entry(_RUNTIME, "cpu", "Time a kit on this device, for `export --profile`."),
+    },
 }
+COMMANDS = {name: entry for group in GROUPS.values() for name, entry in group.items()}
+EXAMPLES = ("offramp export --data photos --out model", "offramp predict model photo.jpg")
 
 
 class _LazyGroup(click.Group):
@@ -48,8 +61,10 @@ class _LazyGroup(click.Group):
         return command
 
     def format_commands(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
-        with formatter.section("Commands"):
-            formatter.write_dl([(name, entry.summary) for name, entry in COMMANDS.items()])
+        write_examples(formatter, EXAMPLES)
+        for title, group in GROUPS.items():
+            with formatter.section(title):
+                formatter.write_dl([(name, entry.summary) for name, entry in group.items()])
 
 
 class _Messages(logging.Handler):
@@ -62,7 +77,10 @@ class _Messages(logging.Handler):
 )
 @click.version_option(package_name="offramp")
 def offramp() -> None:
-    """Make pretrained image classifiers faster with early exits."""
+    """Make fast image classifiers that stop early on easy images.
+
+    `offramp COMMAND --help` gives a command's options and examples.
+    """
 
 
 def main(arguments: list[str] | None = None) -> None:

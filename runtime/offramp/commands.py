@@ -19,6 +19,7 @@ from offramp.devices.choosing import choose_device
 from offramp.devices.profiles import profile_kit, read_profile, write_profile
 from offramp.errors import DataError, ImageError, UsageError
 from offramp.format.folder import read_folder
+from offramp.help import EVERYDAY, command, heading
 from offramp.images.decoding import decode_all
 from offramp.model import load
 from offramp.options import device_options, include_option, json_option, model_argument
@@ -49,12 +50,19 @@ _ESTIMATES = (
 Printer = Callable[[Path, Prediction], object]
 
 
-@click.command("predict")
+@command(
+    "predict",
+    "offramp predict model photo.jpg",
+    "offramp predict model photos --top-k 3 --csv",
+)
 @model_argument
 @click.argument("inputs", nargs=-1, required=True, metavar="FILE_OR_FOLDER...")
+@heading(EVERYDAY)
 @json_option
 @click.option("--csv", "as_csv", is_flag=True, help="Print CSV.")
-@click.option("--top-k", type=click.IntRange(min=1), help="Also list the K likeliest labels.")
+@click.option(
+    "--top-k", type=click.IntRange(min=1), metavar="K", help="List the K likeliest labels."
+)
 @include_option
 @device_options()
 def predict_command(
@@ -66,7 +74,11 @@ def predict_command(
     include: tuple[str, ...],
     **device: Any,
 ) -> int:
-    """Classify images, one line each, in order."""
+    """Classify images with the model in the folder MODEL.
+
+    Each image gets one line: its path, its label, the probability that the label is right, and the
+    exit that answered. Folders are searched for images, at any depth.
+    """
     if as_json and as_csv:
         raise UsageError("Choose one of --json and --csv.")
     opened = load(model, **device)
@@ -124,11 +136,15 @@ def _as_text(cell: object) -> object:
     return "'" * cell.lstrip().startswith(("=", "+", "-", "@")) + printable(cell)
 
 
-@click.command("inspect")
+@command("inspect", "offramp inspect model")
 @model_argument
+@heading(EVERYDAY)
 @json_option
 def inspect_command(model: str, as_json: bool) -> None:
-    """Check a model's files, and show its classes, exits and thresholds."""
+    """Show the classes, exits and thresholds of the model in the folder MODEL.
+
+    It also checks the model's files for damage. It does not run the model.
+    """
     stages = read_folder(Path(model)).stages
     first, recipe = stages[0], stages[0].preprocessing
     if as_json:
@@ -150,15 +166,29 @@ def inspect_command(model: str, as_json: bool) -> None:
         print(printable(first.advice))
 
 
-@click.command("bench")
+@command(
+    "bench",
+    "offramp bench model --data new-photos",
+    "offramp bench model --data new-photos --threads 1 --batch-size 8",
+)
 @model_argument
-@click.option("--data", required=True, help="A folder of images, labelled or not, or a CSV list.")
+@heading(EVERYDAY)
+@click.option(
+    "--data",
+    required=True,
+    metavar="DATA",
+    help="A folder of images, labelled or not, or a CSV list.",
+)
 @json_option
 @device_options(planning=True)
 def bench_command(
     model: str, data: str, as_json: bool, batch_size: int | None, **device: Any
 ) -> None:
-    """Time a model and each of its stages. Use images that it was not fitted on."""
+    """Measure the speed of the model in the folder MODEL, and of each of its stages.
+
+    Use images that the model was not trained on. Training images leave early too often, which makes
+    it look faster than it is. Decoding is not timed.
+    """
     opened = load(model, batch_size=batch_size or 1, **device)
     paths = (
         list(find_images([data])) if Path(data).is_dir() else read_dataset(data, "evaluate").paths
@@ -185,14 +215,19 @@ def bench_command(
     )
 
 
-@click.command("profile")
+@command("profile", "offramp profile kit --out pi.json")
 @click.argument("kit", type=Path)
+@heading(EVERYDAY)
 @click.option("--out", required=True, type=Path, metavar="FILE.json", help="The file to write.")
-@device_options(planning=True)
+@device_options("How the model will run on this device", planning=True)
 def profile_command(
     kit: Path, out: Path, device: str, threads: int | None, batch_size: int | None
 ) -> None:
-    """Time the parts that `offramp kit` wrote, for `offramp export --profile` to plan from."""
+    """Time the folder KIT, which `offramp kit` wrote, on this device.
+
+    Give the result to `offramp export --profile` on another machine. The model is then planned for
+    this device.
+    """
     if out.exists() and out.stat().st_size:
         try:
             is_profile = read_profile(out).machine is not None

@@ -258,7 +258,7 @@ def test_the_models_own_fit_is_packed(model, model_copy, images, tmp_path, fit):
 def test_the_command_replaces_its_own_output(cli, model_folder, packed, tmp_path):
     out = tmp_path / "new" / "packed.onnx"
     for _ in range(2):
-        result = cli("pack", model_folder, "--out", out, "--device", "cpu")
+        result = cli("pack", model_folder, "--out", out)
         assert result == (0, "", f"Wrote {out} (0.1 MB).\n")
     assert list(out.parent.iterdir()) == [out]
     assert out.read_bytes() == packed.read_bytes()

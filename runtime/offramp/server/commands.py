@@ -11,6 +11,7 @@ from typing import Any
 import click
 
 from offramp.errors import OfframpError, UsageError
+from offramp.help import EVERYDAY, command, heading
 from offramp.model import load
 from offramp.options import device_options, model_argument
 from offramp.server.app import create_app
@@ -22,35 +23,48 @@ logger = logging.getLogger(__name__)
 _POSITIVE = click.IntRange(min=1)
 
 
-@click.command("serve")
+@command("serve", "offramp serve model", "offramp serve model --port 9000 --audit 0.05")
 @model_argument
-@click.option("--host", default="127.0.0.1", help="The address to listen on.")
-@click.option("--port", type=click.IntRange(0, 65535), default=8000, help="0 takes a free one.")
-@click.option("--name", help="The model's name in URLs.  [default: its folder's name]")
+@heading(EVERYDAY)
+@click.option("--host", default="127.0.0.1", metavar="ADDRESS", help="The address to listen on.")
 @click.option(
-    "--max-body-mb",
-    type=_POSITIVE,
-    default=Limits.body_bytes // 2**20,
-    help="The largest request, in MiB, before and after decompression.",
+    "--port",
+    type=click.IntRange(0, 65535),
+    default=8000,
+    metavar="N",
+    help="The port to listen on. 0 takes a free one.",
 )
 @click.option(
-    "--max-queue",
-    type=_POSITIVE,
-    default=Limits.queue,
-    help="The most images accepted and not yet answered.",
-)
-@click.option(
-    "--max-megapixels",
-    type=_POSITIVE,
-    default=Limits.pixels // 10**6,
-    help="The largest image, and the most that is decoded at once.",
+    "--name", metavar="NAME", help="The model's name in /v2 URLs.  [default: its folder's name]"
 )
 @click.option(
     "--audit",
     type=click.FloatRange(0, 1),
     default=0,
     metavar="SHARE",
-    help="Audit this share of the images when idle, for the metrics.",
+    help="Check this share of the images for drift while idle, and report it at /metrics.",
+)
+@heading("Limits on requests")
+@click.option(
+    "--max-body-mb",
+    type=_POSITIVE,
+    default=Limits.body_bytes // 2**20,
+    metavar="N",
+    help="The largest request, in MiB, before and after decompression.",
+)
+@click.option(
+    "--max-queue",
+    type=_POSITIVE,
+    default=Limits.queue,
+    metavar="N",
+    help="The most images that may wait for an answer.",
+)
+@click.option(
+    "--max-megapixels",
+    type=_POSITIVE,
+    default=Limits.pixels // 10**6,
+    metavar="N",
+    help="The largest image. It also limits the total that is being decoded at once.",
 )
 @device_options()
 def serve_command(
@@ -64,7 +78,11 @@ def serve_command(
     audit: float,
     **device: Any,
 ) -> None:
-    """Serve a model over HTTP: plain uploads, and the Open Inference Protocol v2."""
+    """Serve the model in the folder MODEL over HTTP.
+
+    POST an image file to /predict, or use the Open Inference Protocol under /v2. Prometheus metrics
+    are at /metrics. The server has no authentication or TLS.
+    """
     if not host:  # an unset shell variable, which a socket would take for every interface
         raise UsageError("--host is empty. Give an address, such as 127.0.0.1.")
     if name is not None and (not name or "/" in name):
