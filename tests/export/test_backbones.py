@@ -133,8 +133,8 @@ def test_pytorch_weights_are_pointed_to_onnx(tmp_path):
         load_backbone(tmp_path / "net.pth")
 
 
-@pytest.mark.parametrize("opset", [7, 9, 11, 13, 17, 21])
-def test_opsets_are_raised_to_18(opset):
+@pytest.mark.parametrize("opset", [7, 9, 11, 13, 17, 19, 21, 23])
+def test_opsets_become_18(opset):
     net = Net()
     model = net.model(net.dense(tiny.resnet(net), 32, 5), opset=opset)
     if opset < 9:  # weights had to be inputs as well
@@ -144,8 +144,30 @@ def test_opsets_are_raised_to_18(opset):
             for each in net.weights
         )
     backbone = from_onnx(model, "tiny")
-    assert backbone.model.opset_imports[""] == max(opset, 18)
+    assert backbone.model.opset_imports[""] == 18
     assert_is_the_tiny_resnet(backbone)
+
+
+@pytest.mark.parametrize("opset", [20, 22, 23])
+def test_newer_operators_are_converted_down(opset, caplog):
+    net = Net()
+    x = net.op("MaxPool", net.op("Gelu", net.conv("input", 3, 8)), kernel_shape=[2, 2])
+    x = net.op("Resize", net.op("Identity", x), "", net.constant([1, 1, 0.5, 0.5]))
+    x = net.op("AveragePool", net.down(x, 8, 8), kernel_shape=[2, 2], dilations=[1, 1])
+    x = net.op("Cast", net.op("Gelu", x, approximate="tanh"), to=1, saturate=1)
+    model = net.model(net.op("Flatten", net.op("ReduceMax", x, net.integers(2, 3))), opset=opset)
+    backbone = from_onnx(model, "tiny")
+    assert (backbone.model.opset_imports[""], caplog.messages) == (18, [])
+    image = np.random.default_rng(0).normal(size=(1, 3, 32, 32)).astype("f")
+    assert checks.error(checks.run(backbone.model, image), checks.run(model, image)) < 1e-4
+
+
+def test_what_cannot_be_converted_down_is_named(caplog):
+    net = Net()
+    x = net.op("AveragePool", net.down("input", 3, 8), kernel_shape=[2, 2], dilations=[2, 2])
+    backbone = net.backbone(net.down(x, 8, 8), opset=21)
+    assert backbone.model.opset_imports[""] == 21
+    assert "opset 18 cannot express its AveragePool." in caplog.text
 
 
 def test_a_needlessly_new_ir_version_is_lowered():

@@ -9,10 +9,10 @@ import onnx
 import onnx_ir as ir
 import onnxruntime
 from google.protobuf.message import EncodeError
-from onnx import version_converter
 
 from offramp.errors import BackboneError, DiskError
 from offramp_export.backbones.fusing import fuse
+from offramp_export.backbones.opsets import in_usual_opset, opset_of
 from offramp_export.graph.building import IR_VERSION, OPSET, typed, with_outputs
 from offramp_export.graph.image_input import ImageInput
 from offramp_export.graph.walking import name_of, nodes_behind, serialised, values_by_name
@@ -22,14 +22,14 @@ _HALF, _FLOAT = ir.DataType.FLOAT16, ir.DataType.FLOAT
 
 
 def standardise(model: ir.Model, image: ImageInput) -> ir.Model:
-    """Free the input's batch and size, raise the opset, and fold constants and batch norms."""
+    """Free the input's batch and size, settle the opset, and fold constants and batch norms."""
     if any(node.op_type in _QUANTISERS for node in model.graph):
         raise BackboneError(
             "The backbone is already quantised. Give the floating-point network that it was made "
             "from; Offramp quantises it where that pays."
         )
     deepest = name_of(max(model.graph.outputs, key=lambda output: len(nodes_behind([output]))))
-    model = _raise_opset(model)
+    model = in_usual_opset(model)
     values = values_by_name(model.graph)
     free = typed(values[image.name], image.dtype, image.shape("batch", "height", "width"))
     model.graph.inputs.clear()
@@ -74,23 +74,6 @@ def widen_float16(model: ir.Model) -> None:
                 node.attributes.add(ir.AttrInt64(name, _FLOAT))
 
 
-def _opset(model: ir.Model) -> int:
-    return max(model.opset_imports.get(domain, 0) for domain in ("", "ai.onnx"))
-
-
-def _raise_opset(model: ir.Model) -> ir.Model:
-    model.ir_version = IR_VERSION  # before 4, weights had to be inputs as well
-    if _opset(model) >= OPSET:
-        return model
-    try:
-        return ir.from_proto(version_converter.convert_version(ir.to_proto(model), OPSET))
-    except (RuntimeError, version_converter.ConvertError) as error:
-        raise BackboneError(
-            f"The backbone's opset {_opset(model)} cannot be raised to {OPSET}: {error}\n"
-            f"Export it again with opset {OPSET}."
-        ) from error
-
-
 def _fold(model: ir.Model) -> ir.Model:
     """ONNX Runtime's basic level: the one that writes only standard operators."""
     options = onnxruntime.SessionOptions()
@@ -112,7 +95,7 @@ def _fold(model: ir.Model) -> ir.Model:
                 ) from error
             raise BackboneError(
                 f"ONNX Runtime {onnxruntime.__version__} cannot open the backbone, of opset "
-                f"{_opset(model)}: {str(error).strip()}\n"
+                f"{opset_of(model)}: {str(error).strip()}\n"
                 f"Export it again with standard operators of opset {OPSET}."
             ) from error
         return ir.load(options.optimized_model_filepath)
