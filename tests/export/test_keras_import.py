@@ -1,4 +1,6 @@
+import importlib
 import json
+import os
 import subprocess
 import sys
 import tempfile
@@ -378,3 +380,11 @@ def test_the_default_backbones_bring_their_preprocessing_and_run_small(tmp_path)
     for backbone in load_backbones(DEFAULT_BACKBONES, [None] * len(DEFAULT_BACKBONES), cache):
         assert (backbone.size, backbone.normalisation) == ((224, 224), IMAGENET)
         assert [lane.cuts for lane in smaller_lanes(backbone, 64)] == [backbone.cuts] * 4
+
+
+def test_tensorflow_is_kept_off_the_gpu(monkeypatch):
+    hidden = []
+    monkeypatch.setattr("tensorflow.config.set_visible_devices", lambda *x: hidden.append(x))
+    monkeypatch.delenv("TF_FORCE_GPU_ALLOW_GROWTH")
+    importlib.reload(sys.modules["offramp_export.backbones.keras_source"])
+    assert (hidden, os.environ["TF_FORCE_GPU_ALLOW_GROWTH"]) == ([([], "GPU")], "true")

@@ -42,6 +42,7 @@ DEFAULT_BACKBONES = (
 )
 """Chosen as docs/benchmarks.md describes. Their weights are under the Apache 2.0 licence."""
 
+_NO_GPU = {"CUDA_VISIBLE_DEVICES": "-1"}
 _CONVERSION = 1  # raise it when a source converts the same spec differently
 
 
@@ -102,7 +103,7 @@ def _converted(
     entries = {each: cache.entry(*each, version("offramp"), _CONVERSION) for each in wanted}
     if not entries:
         return {}
-    with warnings.catch_warnings(), ProcessPoolExecutor(1) as converter:
+    with warnings.catch_warnings(), ProcessPoolExecutor(1, env=_NO_GPU) as converter:
         warnings.filterwarnings("ignore", "A worker")  # loky restarts it as it grows, as it should
         return {x: entries[x].file("backbone.onnx", partial(convert, *x)) for x in entries}
 
