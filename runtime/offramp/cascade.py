@@ -1,7 +1,7 @@
 """The prediction procedure: Fig. 2 of Savchenko (2020), for streams of batches."""
 
 import math
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 from offramp.devices.executors import Executor, Row
 from offramp.errors import ModelError
 from offramp.format.metadata import StageInfo
+from offramp.images.decoding import collect
 from offramp.predictions import leaned
 
 Batch = Mapping[int, NDArray[np.uint8]]
@@ -25,8 +26,8 @@ class Answer(NamedTuple):
 
 class _Waiting(NamedTuple):
     ticket: int
-    image: Row
-    activation: Any = None  # a Row, and the scores, of the stage before
+    image: Row  # None once no later stage starts from it
+    activation: Row = None  # this and the scores are from the stage before
     scores: Any = None
 
 
@@ -35,41 +36,52 @@ class Cascade:
         self._executor = executor
         self._batch_size = batch_size
         self._route, self._leans = stages_to_run(stages), [stage.leans for stage in stages]
+        self._restarts = [from_image for _, from_image, _ in self._route]
 
     def run(self, batches: Iterable[Batch]) -> Iterator[Answer]:
         """Yield each image's answer as it leaves, which is not in the order of arrival."""
         queues: list[list[_Waiting]] = [[] for _ in self._route]
-        for count, batch in enumerate(batches, 1):
-            if batch:
-                uploaded = self._executor.upload(list(batch.values()))
-                for row, ticket in enumerate(batch):
-                    queues[0].append(_Waiting(ticket, (uploaded, row)))
+        uploaded = collect(map(self._upload, batches), ahead=1 + self._executor.uploads_ahead)
+        for count, arrivals in enumerate(uploaded, 1):
+            queues[0] += arrivals
             out_of_patience = count % self._executor.patience == 0
             yield from self._advance(queues, 1 if out_of_patience else self._batch_size)
         yield from self._advance(queues, 1)
 
+    def _upload(self, batch: Batch) -> Callable[[], Iterable[_Waiting]]:
+        rows = self._executor.upload(list(batch.values())) if batch else ()
+        # A spent generator holds nothing, so the device can free each row as it leaves.
+        return lambda: (_Waiting(*each) for each in zip(batch, rows, strict=True))
+
     def _advance(self, queues: list[list[_Waiting]], fewest: int) -> Iterator[Answer]:
         """Run, in order, each stage that has at least `fewest` images waiting."""
-        for step, (stage, from_image, threshold) in enumerate(self._route):
-            queue = queues[step]
+        for step, queue in enumerate(queues):
             while len(queue) >= fewest:
-                group = queue[: self._batch_size]
+                answers = self._run_stage(step, queue[: self._batch_size], queues)
                 del queue[: self._batch_size]
-                rows = [waiting.image if from_image else waiting.activation for waiting in group]
-                earlier = [waiting.scores for waiting in group]
-                scores, confidence, activation = self._executor.run(stage, rows, earlier)
-                if not np.isfinite(scores).all():
-                    raise ModelError(f"Stage {stage + 1} gave a score that is not a finite number.")
-                _, confidence = leaned(scores, confidence, self._leans[stage])
-                for row, (waiting, value) in enumerate(
-                    zip(group, confidence.tolist(), strict=True)
-                ):
-                    passes = value > threshold  # Eq. 3
-                    if passes or queue is queues[-1]:
-                        yield Answer(waiting.ticket, stage, scores[row], not passes)
-                    else:
-                        survivor = _Waiting(*waiting[:2], (activation, row), scores[row])
-                        queues[step + 1].append(survivor)
+                yield from answers
+
+    def _run_stage(
+        self, step: int, group: list[_Waiting], queues: list[list[_Waiting]]
+    ) -> list[Answer]:
+        """Survivors join the next queue, holding only the rows that a later stage reads."""
+        (stage, from_image, threshold), later = self._route[step], self._restarts[step + 1 :]
+        rows = [waiting.image if from_image else waiting.activation for waiting in group]
+        earlier = [waiting.scores for waiting in group]
+        scores, confidence, activation = self._executor.run(stage, rows, earlier)
+        if not np.isfinite(scores).all():
+            raise ModelError(f"Stage {stage + 1} gave a score that is not a finite number.")
+        _, confidence = leaned(scores, confidence, self._leans[stage])
+        answers = []
+        for row, (waiting, value) in enumerate(zip(group, confidence.tolist(), strict=True)):
+            passes = value > threshold  # Eq. 3
+            if passes or not later:
+                answers.append(Answer(waiting.ticket, stage, scores[row], not passes))
+            else:
+                image = waiting.image if any(later) else None
+                handed = None if later[0] else activation[row]
+                queues[step + 1].append(_Waiting(waiting.ticket, image, handed, scores[row]))
+        return answers
 
 
 def stages_to_run(stages: Sequence[StageInfo]) -> list[tuple[int, bool, float]]:

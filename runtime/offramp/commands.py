@@ -6,6 +6,7 @@ import json
 import logging
 import sys
 from collections.abc import Callable
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -21,7 +22,7 @@ from offramp.errors import DataError, ImageError, UsageError
 from offramp.format.folder import read_folder
 from offramp.help import EVERYDAY, command, heading
 from offramp.images.decoding import decode_all
-from offramp.model import load
+from offramp.model import Model, load
 from offramp.options import device_options, include_option, json_option, model_argument
 from offramp.predictions import Prediction
 from offramp.progress import track
@@ -81,10 +82,12 @@ def predict_command(
     """
     if as_json and as_csv:
         raise UsageError("Choose one of --json and --csv.")
-    opened = load(model, **device)
+    chosen = choose_device(device["device"], device["threads"], device["batch_size"], Path(model))
     paths = list(find_images(inputs, include))
     if not paths:
         raise DataError(f"There are no images in {', '.join(inputs)}.")
+    # A GPU would open sessions for batch sizes that so few images never fill.
+    opened = Model(Path(model), replace(chosen, batch_size=min(chosen.batch_size, len(paths))))
     top_k = min(top_k or 0, len(opened.classes))
     show = _print_json if as_json else _csv_printer(top_k) if as_csv else _print_text
     predictions = opened.predict_many(paths, top_k)

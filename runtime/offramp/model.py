@@ -1,5 +1,6 @@
 """An exported model, opened for prediction."""
 
+import logging
 import os
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
@@ -23,6 +24,9 @@ from offramp.images.decoding import Decoded, batched, collect, decode_all, worke
 from offramp.images.reading import ImageSource
 from offramp.predictions import Prediction, rejection_reason, softmax
 
+log = logging.getLogger(__name__)
+
+_UNBROKEN_WAITS = 8  # a stream's uploads overlap its runs only within a stretch
 _SHORT_STREAM = 128  # images; a longer one repays opening a second set of sessions
 
 
@@ -44,6 +48,8 @@ class Model:
             raise ModelError(f"ONNX Runtime cannot open {folder}: {error}") from error
         self._cascade = Cascade(self._executor, self.stages, self.device.batch_size)
         self._check_known_answer()
+        for index, cause in sorted(self._executor.slow_stages.items()):
+            log.warning("Stage %d runs without a CUDA graph, so slower: %s", index + 1, cause)
 
     def predict(self, image: ImageSource, top_k: int = 0, *, bgr: bool = False) -> Prediction:
         """Classify a path, bytes, a PIL image or an array. With `bgr`, arrays are as OpenCV's.
@@ -113,9 +119,10 @@ class Model:
                 yield batch
 
         # In stretches, after each of which every answer is out, even if no image could be read.
-        tickets = enumerate(decoded)
+        tickets, executor = enumerate(decoded), self._executor
+        length = size * executor.patience * (_UNBROKEN_WAITS if executor.uploads_ahead else 1)
         for first in tickets:
-            stretch = chain([first], islice(tickets, size * self._executor.patience - 1))
+            stretch = chain([first], islice(tickets, length - 1))
             for answer in self.answers(readable(stretch)):
                 done[answer.ticket] = self.describe(answer, top_k)
                 yield from ready()
@@ -147,9 +154,8 @@ class Model:
         return Model, (self.folder, self.device)  # another process opens its own sessions
 
     def _check_known_answer(self) -> None:
-        # cuDNN picks other kernels for a full batch, so a GPU is checked on one of those too.
-        image, full = known_image(self.recipe.size), self.device.batch_size
-        for count in {1, full if self.device.kind == "cuda" else 1}:
+        image = known_image(self.recipe.size)
+        for count in self._executor.buckets:
             self._compare_with_known(self.every_stage([image] * count))
 
     def _compare_with_known(self, outputs: Iterable[StageOutput]) -> None:
@@ -158,7 +164,8 @@ class Model:
             if not error <= stage.known_tolerance:
                 raise ModelError(
                     f"{stage_path(self.folder, stage.stage)} gives the wrong answer for its known "
-                    f"input here (off by {error:.3g}, allowed {stage.known_tolerance:.3g}). "
+                    f"input on {self.device.kind}, in a batch of {len(output.scores)} (off by "
+                    f"{error:.3g}, allowed {stage.known_tolerance:.3g}). "
                     "Try another ONNX Runtime version, or export with --precision fp32."
                 )
 

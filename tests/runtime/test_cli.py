@@ -10,6 +10,7 @@ import sys
 import pytest
 from msgspec.structs import replace
 
+import offramp
 from offramp.format.stage_files import read_stage, write_stage
 
 PROGRAM = [sys.executable, "-m", "offramp"]
@@ -181,3 +182,16 @@ def test_a_console_may_lack_the_letters_of_a_name(model, held_out_paths, tmp_pat
     command = [sys.executable, "-m", "offramp", "predict", model.folder, tmp_path, *flags]
     output = subprocess.check_output(command, env=os.environ | {"PYTHONIOENCODING": "cp1252"})
     assert name in output.decode()
+
+
+def test_one_picture_opens_one_batch_size(cli, model_folder, held_out_paths, monkeypatch):
+    sizes, open_executor = [], offramp.model.open_executor
+
+    def noting(graphs, device):
+        sizes.append(device.batch_size)
+        return open_executor(graphs, device)
+
+    monkeypatch.setattr(offramp.model, "open_executor", noting)
+    for count in (1, 20):
+        assert cli("predict", model_folder, *held_out_paths[:count], "--batch-size", 16)[0] == 0
+    assert sizes == [1, 16]

@@ -1,5 +1,8 @@
 """The GPU's executor. Each test runs on the CPU, and on a GPU too if there is one."""
 
+import gc
+import threading
+import weakref
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 
@@ -10,19 +13,24 @@ from msgspec import structs
 from onnx import helper
 
 import offramp
+import tiny
 from offramp.cascade import Cascade
 from offramp.devices.choosing import Device
 from offramp.devices.cuda import executor as executor_module
 from offramp.devices.cuda.availability import find_obstacle
-from offramp.devices.cuda.executor import BufferExecutor, buckets_for
-from offramp.devices.cuda.memory import Batch, Buffer, Memory
-from offramp.devices.cuda.one_node import INT64, UINT8, one_node
+from offramp.devices.cuda.executor import BoundStage, BufferExecutor, buckets_for
+from offramp.devices.cuda.memory import Buffer, Memory, rows_of
+from offramp.devices.cuda.small_graphs import INT64, UINT8, small_graph
+from offramp.devices.cuda.workers import gpu_workers
 from offramp.devices.executors import CpuExecutor, run_every_stage
-from offramp.devices.sessions import open_session
+from offramp.devices.profiles import chain
+from offramp.devices.sessions import open_session, operators_on_cpu
+from offramp.errors import DeviceError, ModelError
 from offramp.format.folder import stage_path
 from offramp.images.decoding import batched
 from offramp.images.reading import read_image
 from offramp_export import export
+from offramp_export.write import folder as folder_module
 
 CPU = Device("cpu", 1, 8)
 needs_gpu = pytest.mark.skipif(find_obstacle() is not None, reason="needs CUDA")
@@ -76,15 +84,16 @@ def test_the_hand_written_graph_is_what_onnx_builds():
         ]
     )
     node = helper.make_node("Gather", ["source", "rows"], ["output"])
-    graph = helper.make_graph([node], "Gather", [source, rows], [output])
+    graph = helper.make_graph([node], "offramp", [source, rows], [output])
     model = helper.make_model(graph, ir_version=8, opset_imports=[helper.make_opsetid("", 18)])
-    written = one_node("Gather", {"source": UINT8, "rows": INT64}, UINT8)
+    nodes = [("Gather", ["source", "rows"], "output")]
+    written = small_graph(nodes, {"source": UINT8, "rows": INT64}, UINT8)
     assert written == model.SerializeToString()
 
 
 @pytest.mark.parametrize(
     ("size", "buckets"),
-    [(1, [1]), (3, [1, 2, 3]), (64, [1, 8, 16, 32, 64]), (100, [1, 13, 25, 50, 100])],
+    [(1, [1]), (3, [1, 2, 3]), (64, [1, 8, 32, 64]), (100, [1, 13, 50, 100])],
 )
 def test_buckets(size, buckets):
     assert buckets_for(size) == buckets
@@ -93,23 +102,41 @@ def test_buckets(size, buckets):
 @pytest.mark.parametrize(("dtype", "width"), [(np.uint8, 3), (np.float16, 4), (np.float32, 5)])
 def test_rows_are_gathered_from_several_batches(device, dtype, width):
     first, second = np.arange(8 * width).reshape(2, 4, width).astype(dtype)
-    a, b = Batch(first), Batch(second)
+    a, b = rows_of(first, 4), rows_of(second, 4)
     buffer = Buffer(Memory(device), [8, width], dtype)
-    buffer.fill([(a, 3), (a, 1), (b, 0), (b, 2), (a, 0)])
+    buffer.fill([a[3], a[1], b[0], b[2], a[0]])
     expected = [first[3], first[1], second[0], second[2], first[0]]
     np.testing.assert_array_equal(buffer.read(5), expected)
 
 
-def test_a_batch_outlives_the_buffer_it_lay_in(device):
+def test_rows_outlive_the_buffer_they_lay_in(device):
     values = np.arange(12, dtype=np.float32).reshape(3, 4)
     buffer = Buffer(Memory(device), [4, 4], np.float32)
-    batch = Batch(values)
-    buffer.fill([(batch, 0), (batch, 1)])
-    buffer.fill([(batch, 2), (batch, 0)])  # from the buffer into itself
+    buffer.write(values)
+    rows = buffer.lend(3)
+    buffer.fill([rows[2], rows[0]])  # from the buffer into itself
     np.testing.assert_array_equal(buffer.read(2), values[[2, 0]])
     buffer.write(-values)
-    buffer.fill([(batch, 0), (batch, 1), (batch, 2)])
+    buffer.fill(rows)
     np.testing.assert_array_equal(buffer.read(3), values)
+
+
+def test_only_the_rows_that_are_held_are_moved_out(device):
+    values = np.arange(32, dtype=np.float32).reshape(8, 4)
+    buffer = Buffer(Memory(device), [8, 4], np.float32)
+    buffer.write(values)
+    survivors = buffer.lend(8)[2::3]
+    buffer.write(-values)
+    np.testing.assert_array_equal(survivors[0].batch.data.numpy(), values[[2, 5]])
+
+
+def test_an_array_that_is_not_contiguous_arrives_whole(device):
+    values = np.arange(24, dtype=np.float32).reshape(4, 3, 2).T
+    buffer = Buffer(Memory(device), values.shape, np.float32)
+    buffer.write(values)
+    np.testing.assert_array_equal(buffer.read(2), values)
+    buffer.fill(rows_of(-values, 2))
+    np.testing.assert_array_equal(buffer.read(2), -values)
 
 
 @pytest.mark.parametrize("count", [1, 2, 3, 5, 8])
@@ -172,25 +199,161 @@ def test_int8_stages_planned_for_the_cpu_run_in_buffers(model, images, device):
         assert np.sqrt(np.mean((own - output.scores) ** 2)) < stage.known_tolerance / 3
 
 
-def test_a_stage_that_cannot_be_captured_runs_without_a_graph(model, images, monkeypatch, caplog):
-    paths = paths_of(model)
+@pytest.fixture
+def pretend_gpu(monkeypatch):
+    """A device of kind "cuda" that is the CPU. Put errors in the dict, by stage, to fail captures."""
+    refusals, opened = {}, {}
 
-    def open_on_cpu(graph, device, batch, capture):
-        if capture and graph == paths[1]:
-            raise RuntimeError("This session cannot use the graph capture feature")
+    def open_on_cpu(graph, device, batch, capture=False):
+        stage = opened.setdefault(graph, len(opened) + 1)
+        if capture and stage in refusals:
+            raise RuntimeError(refusals[stage])
         return open_session(graph, CPU, batch=batch)
 
     monkeypatch.setattr(executor_module, "open_session", open_on_cpu)
+    monkeypatch.setattr(executor_module, "operators_on_cpu", lambda session: ["MaxPool"])
     monkeypatch.setattr(executor_module, "Memory", lambda device: Memory(CPU))
-    monkeypatch.setattr(executor_module.log, "handlers", [caplog.handler])
-    monkeypatch.setattr(executor_module.log, "propagate", False)
-    executor = BufferExecutor(paths, replace(CPU, kind="cuda"), [1, 2])
+    monkeypatch.setattr(executor_module, "to_device", lambda array, kind: array)
+    return refusals
 
-    for chain in executor.chains.values():
-        assert [stage.captured for stage in chain] == [True, False, True]
-    assert caplog.text.count("Stage 2 runs without a CUDA graph") == 1
+
+def test_a_stage_that_cannot_be_captured_runs_without_a_graph(model, images, pretend_gpu, caplog):
+    pretend_gpu[2] = "This session cannot use the graph capture feature"
+    opened = offramp.Model(model.folder, Device("cuda", 1, 2))
+
+    for stages in opened._executor.chains.values():
+        assert [stage.captured for stage in stages] == [True, False, True]
+    assert caplog.messages == [
+        "Stage 2 runs without a CUDA graph, so slower: the CPU runs its MaxPool"
+    ]
     expected = [output.scores for output in model.every_stage(images[:2])]
-    assert_close(scores_of(executor, model, images[:2]), expected, CPU)
+    assert_close([output.scores for output in opened.every_stage(images[:2])], expected, CPU)
+
+
+def test_a_full_card_is_reported_as_that(model, pretend_gpu, caplog):
+    pretend_gpu[2] = "bfc_arena.cc:376 Failed to allocate memory for requested buffer of size 9"
+    with pytest.raises(DeviceError, match="out of memory. Lower --batch-size"):
+        offramp.Model(model.folder, Device("cuda", 1, 2))
+    assert not caplog.messages
+
+
+def spoil_batches_of(size, monkeypatch):
+    run = BoundStage.run
+
+    def spoilt(self, rows, earlier):
+        output = run(self, rows, earlier)
+        return output._replace(scores=-output.scores) if len(rows) == size else output
+
+    monkeypatch.setattr(BoundStage, "run", spoilt)
+
+
+@pytest.mark.parametrize("bucket", [1, 2, 8, 16])
+def test_a_wrong_kernel_in_any_bucket_stops_the_load(model, pretend_gpu, monkeypatch, bucket):
+    spoil_batches_of(bucket, monkeypatch)
+    with pytest.raises(ModelError, match=f"known input on cuda, in a batch of {bucket} "):
+        offramp.Model(model.folder, Device("cuda", 1, 16))
+
+
+def test_a_wrong_kernel_does_not_become_the_known_answer(
+    backbone_file, train, tmp_path, pretend_gpu, monkeypatch
+):
+    write_model = folder_module.write_model
+
+    def write_for_gpu(folder, plan):
+        job = replace(plan.job, device=Device("cuda", 1, 1))
+        return write_model(folder, replace(plan, job=job))
+
+    monkeypatch.setattr("offramp_export.pipeline.write_model", write_for_gpu)
+    spoil_batches_of(1, monkeypatch)
+    with pytest.raises(ModelError, match="wrong answer for its known input on cuda"):
+        export(backbone_file, train, tmp_path / "m", exits="last", preprocess="inception",
+               precision="fp32", device="cpu")  # fmt: skip
+    assert not (tmp_path / "m").exists()
+
+
+def test_sessions_are_freed_on_the_devices_thread(half_model, device, images):
+    executor = BufferExecutor(paths_of(half_model), device, [1, 2])
+    activation = executor.run(0, executor.upload(images[:2]), []).activation
+    stages = [stage for each in executor.chains.values() for stage in each]
+    sessions = [stage._session for stage in stages]
+    sessions += (session for session, _ in stages[0]._memory._gathers.values())
+    count, threads, freed = len(sessions), [], threading.Semaphore(0)
+
+    def note_thread():
+        threads.append(threading.current_thread())
+        freed.release()
+
+    while sessions:
+        weakref.finalize(sessions.pop(), note_thread)
+    del executor, stages
+    gc.collect()
+    assert all(freed.acquire(timeout=30) for _ in range(count))
+    assert set(threads) == {gpu_workers().run(threading.current_thread)}
+    assert len(activation) == 2  # rows that outlive it keep no session
+
+
+def test_no_upload_starts_while_a_graph_may_be_captured():
+    workers = gpu_workers()
+
+    def capture():
+        upload = workers.upload(lambda: "sent")
+        with pytest.raises(TimeoutError):
+            upload.result(timeout=0.2)
+        return upload
+
+    assert workers.open(capture).result() == "sent"
+    assert workers.open(lambda: workers.open(lambda: "nested")) == "nested"
+
+
+def test_the_next_batch_is_uploaded_before_this_one_runs(executor, half_model, images, monkeypatch):
+    calls, upload, run = [], executor.upload, executor.run
+    monkeypatch.setattr(executor, "upload", lambda x: calls.append("upload") or upload(x))
+    monkeypatch.setattr(executor, "run", lambda *x: calls.append("run") or run(*x))
+    stages = [structs.replace(stage, threshold=-1.0) for stage in half_model.stages]
+    list(Cascade(executor, stages, 8).run(map(dict, batched(enumerate(images[:24]), 8))))
+    assert calls == ["upload", "upload", "run", "upload", "run", "run"]
+
+
+@pytest.mark.parametrize(("stage_count", "kept"), [(2, False), (3, True)])
+def test_a_survivors_image_is_kept_only_for_a_later_lane(
+    executor, half_model, images, monkeypatch, stage_count, kept
+):
+    uploaded, alive, upload, run = [], [], executor.upload, executor.run
+
+    def watched(batch):
+        rows = upload(batch)
+        uploaded.append(weakref.ref(rows[0]))
+        return rows
+
+    def noting(stage, rows, earlier):
+        alive.append((stage, uploaded[0]() is not None))
+        return run(stage, rows, earlier)
+
+    monkeypatch.setattr(executor, "upload", watched)
+    monkeypatch.setattr(executor, "run", noting)
+    stages = [structs.replace(x, threshold=np.inf) for x in half_model.stages[:stage_count]]
+    batches = map(dict, batched(enumerate(images[:4]), 2))
+    list(Cascade(executor, stages, 2).run(batches))
+    assert alive[:2] == [(0, True), (1, kept)]
+
+
+def test_a_lanes_cost_has_its_gathers_but_not_the_upload(half_model, device, monkeypatch):
+    monkeypatch.setattr(
+        "offramp.devices.profiles.open_executor",
+        lambda graphs, device, always_full: BufferExecutor(graphs, device, [device.batch_size]),
+    )
+    steps, moved, gather = chain(paths_of(half_model)[:2], (96, 96), device), [], Memory.gather
+    monkeypatch.delattr(BufferExecutor, "upload")
+    monkeypatch.setattr(Memory, "gather", lambda *x: moved.append(len(x[2])) or gather(*x))
+    assert len(list(steps())) == 2
+    assert moved == [8, 8, 8]  # the images in; the activations out, and in again
+
+
+@needs_gpu
+def test_operators_that_cuda_lacks_are_named():
+    net = tiny.Net()
+    graph = net.model(net.op("Hardmax", net.conv("input", 3, 8))).SerializeToString()
+    assert operators_on_cpu(open_session(graph, Device("cuda", 1, 1))) == ["Hardmax"]
 
 
 def test_stages_are_captured_on_a_gpu_only(executor, device):

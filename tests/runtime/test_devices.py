@@ -1,9 +1,11 @@
 import logging
+from types import SimpleNamespace
 
 import onnxruntime
 import pytest
 
 from offramp.devices import choosing as devices
+from offramp.devices import sessions
 from offramp.devices.choosing import Device, choose_device
 from offramp.devices.cuda import availability
 from offramp.devices.sessions import open_session
@@ -106,3 +108,25 @@ def test_auto_leaves_an_int8_model_on_the_cpu(model_folder, gpu, messages):
     assert choose_device(model=model_folder).kind == "cpu"
     assert "INT8" in messages()[-1][1]
     assert choose_device("cuda", model=model_folder).kind == "cuda"
+
+
+def test_auto_does_not_start_cuda_for_an_int8_model(model_folder, gpu_wheel, monkeypatch):
+    monkeypatch.delattr(onnxruntime, "preload_dlls")
+    assert choose_device(model=model_folder).kind == "cpu"
+
+
+def test_an_old_card_is_told_which_wheel_to_take(gpu_wheel, monkeypatch):
+    monkeypatch.setattr(availability, "_convolve", lambda: 1 / 0)
+    with pytest.raises(DeviceError, match=r"driver 580.*Turing.*<1\.26"):
+        choose_device("cuda")
+
+
+@pytest.mark.parametrize(("domain", "fused"), [("com.ms.internal.nhwc", "1"), ("", None)])
+def test_biases_are_fused_only_if_every_convolution_is_channels_last(
+    gpu, monkeypatch, domain, fused
+):
+    convolution = SimpleNamespace(op_type="Conv", domain=domain)
+    monkeypatch.setattr(sessions, "_open", lambda graph, options, provider, settings: settings)
+    monkeypatch.setattr(sessions, "_nodes", lambda session, provider: [convolution])
+    settings = open_session(b"", Device("cuda", 1, 1))
+    assert (settings["prefer_nhwc"], settings.get("fuse_conv_bias")) == ("1", fused)

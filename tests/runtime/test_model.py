@@ -113,14 +113,14 @@ def test_eight_threads_equal_one(model, images, singly):
 class Scripted:
     """An image is the number of the stage at which it is confident."""
 
-    def __init__(self, patience=1, score=0.0):
-        self.patience, self.score, self.runs = patience, score, []
+    def __init__(self, patience=1, score=0.0, uploads_ahead=0):
+        self.patience, self.score, self.uploads_ahead = patience, score, uploads_ahead
+        self.runs = []
 
     def upload(self, images):
         return images
 
-    def run(self, stage, rows, earlier):
-        values = [batch[index] for batch, index in rows]
+    def run(self, stage, values, earlier):
         self.runs.append((stage, len(values)))
         confidence = np.where(np.equal(values, stage), 100.0, -100.0)
         return StageOutput(np.full((len(values), 2), self.score), confidence, values)

@@ -37,17 +37,23 @@ class Route(NamedTuple):
     exits: Sequence[Exit]
     shares: Sequence[float]  # of the images that leave at each
 
+    def on(self, executor: Executor, stages: Sequence[int]) -> "Rehearsal":
+        return Rehearsal(executor, stages, from_image(self.exits), self.shares)
+
 
 class Rehearsal:
     """An executor for one route, on some of another executor's stages."""
 
-    def __init__(self, executor: Executor, stages: Sequence[int], route: Route) -> None:
-        self._executor, self._stages, self.patience = executor, stages, executor.patience
-        self._restarts, self._arrived = from_image(route.exits), [0] * len(stages)
-        reaching = np.cumsum(route.shares[::-1])[::-1]
-        self._rates = np.divide(route.shares, reaching.clip(1e-9))
+    def __init__(
+        self, executor: Executor, stages: Sequence[int], restarts: Sequence[bool],
+        shares: Sequence[float],
+    ) -> None:  # fmt: skip
+        self._executor, self._stages = executor, stages
+        self.patience, self.uploads_ahead = executor.patience, executor.uploads_ahead
+        self._restarts, self._arrived = restarts, [0] * len(stages)
+        self._rates = np.divide(shares, np.cumsum(shares[::-1])[::-1].clip(1e-9))
 
-    def upload(self, images: Sequence[NDArray[np.uint8]]) -> Any:
+    def upload(self, images: Sequence[NDArray[np.uint8]]) -> Sequence[Row]:
         return self._executor.upload(images)
 
     def run(self, stage: int, rows: Sequence[Row], earlier: Sequence[Scores]) -> StageOutput:
@@ -92,6 +98,6 @@ def with_blank_heads(job: Job, routes: Sequence[Route]) -> list[Rehearsal]:
     with job.networks.cache.scratch() as scratch:
         executor = open_executor(saved(graphs, scratch), job.device, always_full=True)
     return [
-        Rehearsal(executor, [distinct.index(stretch) for stretch in own], route)
+        route.on(executor, [distinct.index(stretch) for stretch in own])
         for own, route in zip(by_route, routes, strict=True)
     ]

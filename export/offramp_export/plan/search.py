@@ -31,10 +31,12 @@ _LEEWAY = 0.97
 def choose_fastest(job: Job) -> Choice:
     alphas, max_ms = sorted({job.request.alpha, *_MENU_ALPHAS}), job.request.max_ms
     panel, scores, faster, gains = screen(job, alphas)
-    costs = costs_of(job, profile_for(job, list(scores)), scores)
+    profile = profile_for(job, list(scores))
+    costs = costs_of(job, profile, scores)
     leading = ranked_references(job, scores)[:_FINAL_REFERENCES]
     tuned = panel.tune({exit: scores[exit] for exit in leading})
-    search, limit = _Search(panel, scores, tuned, costs, alphas), _LEEWAY * max_ms
+    search = _Search(panel, scores, tuned, costs, alphas)
+    limit = _LEEWAY * max_ms - profile.upload_milliseconds / profile.batch_size
     with suppress(NoPlan):
         for _ in range(_TRIES):
             choice = search.choose(limit)

@@ -39,7 +39,10 @@ def check_against_heads(
             np.sqrt(np.mean(errors**2)) <= _AGREEMENT * stage.known_tolerance
             and np.median(drift - _DRIFT * np.abs(confidence)) <= stage.known_tolerance
         ):
-            raise ModelError(f"Stage {stage.stage} does not reproduce its head. Nothing was saved.")
+            raise ModelError(
+                f"Stage {stage.stage} does not reproduce its head on {device.kind}. "
+                "Nothing was saved."
+            )
         if stage.leans:
             outcome = deciding[index] = Outcomes.of(
                 expected[index] + np.array(stage.leans), "margin"

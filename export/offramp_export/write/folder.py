@@ -1,6 +1,7 @@
 """From a chosen plan to a model folder."""
 
 import math
+from dataclasses import replace
 from functools import partial
 from importlib.metadata import version
 from pathlib import Path
@@ -41,9 +42,10 @@ def write_model(folder: Path, plan: FittedPlan) -> tuple[StageInfo, ...]:
     for path, graph in zip(paths, graphs, strict=True):
         path.write_bytes(graph)
 
-    executor, restarts = open_executor(paths, device), from_image(exits)
-    image = known_image(networks.pixels.size)
-    known = [output.scores[0].tolist() for output in run_every_stage(executor, restarts, [image])]
+    # Known scores are the CPU's, or a GPU's wrong kernel would become the right answer.
+    restarts, image = from_image(exits), known_image(networks.pixels.size)
+    on_cpu = open_executor(paths, cpu := replace(device, kind="cpu"))
+    known = [output.scores[0].tolist() for output in run_every_stage(on_cpu, restarts, [image])]
     matches_classifier = job.task.classifier and not job.task.mimics_classifier
     origin = Origin(
         backbone=", ".join(dict.fromkeys(exit.backbone.name for exit in exits)),
@@ -86,13 +88,17 @@ def write_model(folder: Path, plan: FittedPlan) -> tuple[StageInfo, ...]:
         for index, (exit, head, blend, _) in enumerate(plan.stages)
     ]
     record = _record(job.split, choice.evidence)
+    executor = on_cpu if device == cpu else open_executor(paths, device, always_full=True)
     stages = with_speeds(calibrated(drafts, record, request.alpha, job.floors), plan, executor)
+    del executor, on_cpu  # the checks open sessions of their own
     for path, graph, stage in zip(paths, graphs, stages, strict=True):
         write_stage(path, graph, stage)
     record.save(folder, stages[0].export_id)
 
     images = [networks.pixels[picture] for picture in checked]
-    check_against_heads(folder, device, images, expected, plan.outcomes(checked))
+    outcomes = plan.outcomes(checked)
+    for each in dict.fromkeys([device, cpu]):
+        check_against_heads(folder, each, images, expected, outcomes)
     return stages
 
 

@@ -11,7 +11,7 @@ from offramp.devices.timing import time_steps
 from offramp.format.metadata import MenuRow, StageInfo
 from offramp_export.lanes.exits import Lane, whole
 from offramp_export.plan.fitting import FittedPlan
-from offramp_export.plan.rehearsing import Rehearsal, Route, with_blank_heads
+from offramp_export.plan.rehearsing import Route, with_blank_heads
 
 
 def with_speeds(
@@ -22,8 +22,8 @@ def with_speeds(
     own = Route([plan.exits[index] for index in run], [stages[index].share for index in run])
     uncut = Route([whole(Lane.native(choice.reference.backbone), "global-average")], [1])
     others = with_blank_heads(job, [uncut, *(each.route for each in choice.alternatives)])
-    rehearsals = [Rehearsal(executor, run, own), *others]
-    every = Rehearsal(executor, range(len(stages)), Route(plan.exits, [0] * len(stages)))
+    rehearsals = [own.on(executor, run), *others]
+    every = Route(plan.exits, [0] * len(stages)).on(executor, range(len(stages)))
     streams, counts = zip(*(each.stream(size, device) for each in rehearsals), strict=True)
     paths = [each.slowest_path(size, device) for each in (every, *others[1:])]
     laps = time_steps([*streams, *paths], seconds=1)

@@ -7,7 +7,7 @@ from pathlib import Path
 from offramp.devices.cuda.availability import find_obstacle, require_cuda
 from offramp.devices.threads import usable_cpus
 from offramp.errors import UsageError
-from offramp.format.folder import read_folder
+from offramp.format.folder import read_stages
 
 log = logging.getLogger(__name__)
 
@@ -42,14 +42,14 @@ def choose_device(
 
 
 def _best_kind(model: Path | None) -> str:
-    obstacle = find_obstacle()
-    if obstacle and obstacle.is_fault:
-        log.warning("Using the CPU, as %s. %s", obstacle.cause, obstacle.remedy)
-    elif obstacle:
-        log.info("Using the CPU.")
-    elif model and any(stage.precision == "int8" for stage in read_folder(model).stages):
-        log.info("Using the CPU, as the model has INT8 stages, which CUDA only emulates.")
-    else:
+    # First, since starting CUDA takes seconds, and memory on the card.
+    if model and any(stage.precision == "int8" for stage in read_stages(model)[0]):
+        log.info("Using the CPU, as the model has INT8 stages.")
+    elif (obstacle := find_obstacle()) is None:
         log.info("Using CUDA.")
         return "cuda"
+    elif obstacle.is_fault:
+        log.warning("Using the CPU, as %s. %s", obstacle.cause, obstacle.remedy)
+    else:
+        log.info("Using the CPU.")
     return "cpu"

@@ -5,8 +5,8 @@ stage's scores as `earlier_scores`. It gives `scores`, `confidence` and, if the 
 continues from it, `next_activation`.
 """
 
-from collections.abc import Iterator, Sequence
-from typing import Any, NamedTuple, Protocol
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, NamedTuple, Protocol, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
@@ -17,8 +17,8 @@ from offramp.devices.sessions import Graph, open_session
 IMAGE, ACTIVATION, EARLIER_SCORES = "image", "activation", "earlier_scores"
 SCORES, CONFIDENCE, NEXT_ACTIVATION = "scores", "confidence", "next_activation"
 
-Row = tuple[Any, int]
-"""One image's part of a batch that lives on the device: the batch, and an index into it."""
+Row: TypeAlias = Any
+"""One image's pixels or activation on the device, which keeps it only while somebody holds it."""
 
 Scores = NDArray[np.float32]
 
@@ -26,7 +26,7 @@ Scores = NDArray[np.float32]
 class StageOutput(NamedTuple):
     scores: Scores  # images × classes, on the host
     confidence: NDArray[np.float32]  # images, on the host
-    activation: Any = None  # a batch on the device
+    activation: Any = None  # a Row for each image
 
 
 class Executor(Protocol):
@@ -35,8 +35,11 @@ class Executor(Protocol):
     patience: int
     """How many batches a survivor may wait for others, so that deep stages run full."""
 
-    def upload(self, images: Sequence[NDArray[np.uint8]]) -> Any:
-        """Put images on the device as one batch."""
+    uploads_ahead: int
+    """How many batches to upload before their turn, so that the host works while the device does."""
+
+    def upload(self, images: Sequence[NDArray[np.uint8]]) -> Sequence[Row]:
+        """Start putting images on the device. They must not change until a stage has run them."""
 
     def run(self, stage: int, rows: Sequence[Row], earlier: Sequence[Scores]) -> StageOutput:
         """Gather rows, at most a batch of them, and run the stage with that index on them.
@@ -45,10 +48,24 @@ class Executor(Protocol):
         """
 
 
+class OpenExecutor(Executor, Protocol):
+    """An executor with sessions of its own."""
+
+    @property
+    def buckets(self) -> Sequence[int]:
+        """The batch sizes that have kernels of their own, each of which could be wrong."""
+
+    @property
+    def slow_stages(self) -> Mapping[int, str]:
+        """The indices of the stages that could not be captured as CUDA graphs, and why."""
+
+
 class CpuExecutor:
-    patience = 1  # small batches cost a CPU little, so answers need not wait
+    patience, uploads_ahead = 1, 0  # small batches cost a CPU little, so answers need not wait
+    buckets = (1,)
 
     def __init__(self, graphs: Sequence[Graph], device: Device) -> None:
+        self.slow_stages: dict[int, str] = {}
         self._sessions = [open_session(graph, device) for graph in graphs]
         self._inputs = [[each.name for each in session.get_inputs()] for session in self._sessions]
 
@@ -56,8 +73,7 @@ class CpuExecutor:
         return images
 
     def run(self, stage: int, rows: Sequence[Row], earlier: Sequence[Scores]) -> StageOutput:
-        columns = ([batch[index] for batch, index in rows], earlier)
-        feeds = dict(zip(self._inputs[stage], map(_stack, columns), strict=False))
+        feeds = dict(zip(self._inputs[stage], map(_stack, (rows, earlier)), strict=False))
         return StageOutput(*self._sessions[stage].run(None, feeds))
 
 
@@ -67,7 +83,7 @@ def _stack(arrays: Sequence[NDArray[Any]]) -> NDArray[Any]:
 
 def open_executor(
     graphs: Sequence[Graph], device: Device, *, always_full: bool = False
-) -> Executor:
+) -> OpenExecutor:
     """With `always_full`, a GPU prepares for full batches alone, and pads any smaller one."""
     if device.kind == "cpu":
         return CpuExecutor(graphs, device)
@@ -84,7 +100,6 @@ def run_every_stage(
     uploaded = activation = executor.upload(images)
     scores: list[Scores] = []
     for stage, restarts in enumerate(from_image):
-        batch = uploaded if restarts else activation
-        output = executor.run(stage, [(batch, index) for index in range(len(images))], scores)
+        output = executor.run(stage, uploaded if restarts else activation, scores)
         activation, scores = output.activation, list(output.scores)
         yield output

@@ -1,7 +1,7 @@
 """What backbones' parts cost on one machine, so that a plan can be made for it on another."""
 
 import platform
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from pathlib import Path
 from typing import Annotated, Literal
@@ -10,7 +10,7 @@ import msgspec
 from msgspec.structs import replace
 
 from offramp.devices.choosing import Device
-from offramp.devices.executors import open_executor, run_every_stage
+from offramp.devices.executors import Scores, open_executor
 from offramp.devices.timing import Steps, time_steps
 from offramp.errors import DataError, UsageError
 from offramp.files import writing
@@ -59,6 +59,7 @@ class Profile(msgspec.Struct, frozen=True, kw_only=True):
     device: Literal["cpu", "cuda"] = "cpu"
     threads: Positive = 1
     batch_size: Positive = 1
+    upload_milliseconds: Milliseconds = 0  # a batch; no lane's time includes it
 
     @property
     def summary(self) -> str:
@@ -137,12 +138,36 @@ def time_lanes(
         device=device.kind,
         threads=device.threads,
         batch_size=batch_size,
+        upload_milliseconds=_time_upload(blank.image_size, device) if device.kind == "cuda" else 0,
     )
 
 
-def chain(graphs: Graphs, image_size: tuple[int, int], device: Device) -> Steps:
-    """One batch through the stages of one lane."""
-    executor = open_executor(graphs, device, always_full=True)
-    from_image = [index == 0 for index in range(len(graphs))]
+def _time_upload(image_size: tuple[int, int], device: Device) -> float:
+    from offramp.devices.cuda.executor import start_upload
+
     images = [known_image(image_size)] * device.batch_size
-    return partial(run_every_stage, executor, from_image, images)
+
+    def steps() -> Iterator[object]:
+        yield start_upload(images, device).result()
+
+    return time_steps([steps], seconds=0.1)[0][0]
+
+
+def chain(graphs: Graphs, image_size: tuple[int, int], device: Device) -> Steps:
+    """One batch through the stages of one lane.
+
+    A plan uploads an image once, however many lanes it has, so that is left out. Rows are handed
+    over in reverse, so that a GPU moves and gathers them as it must do with survivors.
+    """
+    executor = open_executor(graphs, device, always_full=True)
+    images = executor.upload([known_image(image_size)] * device.batch_size)
+
+    def steps() -> Iterator[object]:
+        rows = images
+        earlier: list[Scores] = []
+        for stage in range(len(graphs)):
+            scores, _, rows = executor.run(stage, rows[::-1], earlier)
+            earlier = list(scores)
+            yield stage
+
+    return steps

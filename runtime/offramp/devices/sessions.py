@@ -16,10 +16,12 @@ Session: TypeAlias = Any  # onnxruntime.InferenceSession, which is imported only
 Graph: TypeAlias = Path | bytes | StageGraph
 
 _BATCH_AXIS = "batch"  # its name in every stage
+_CPU = "CPUExecutionProvider"
+_CHANNELS_LAST = "com.ms.internal.nhwc"  # the domain that ONNX Runtime moves such operators to
 _CUDA_OPTIONS = {
     "prefer_nhwc": "1",  # the layout that tensor cores work in
-    "fuse_conv_bias": "1",
     "arena_extend_strategy": "kSameAsRequested",  # every session has an arena of its own
+    "use_ep_level_unified_stream": "1",  # runs that are not waited for still keep their order
 }
 
 _open_sessions: weakref.WeakSet[Session] = weakref.WeakSet()
@@ -45,12 +47,33 @@ def open_session(
     if batch:
         options.add_free_dimension_override_by_name(_BATCH_AXIS, batch)
 
-    provider, settings = "CPUExecutionProvider", {}
-    if device.kind == "cuda":
-        require_cuda()  # a Device may have come from another process
-        provider, settings = PROVIDER, _CUDA_OPTIONS | {"enable_cuda_graph": str(int(capture))}
-        settings |= {"use_tf32": "0"} if device.exact else {}
-        options.intra_op_num_threads = 1  # or each of dozens of sessions keeps an idle pool
+    if device.kind == "cpu":
+        return _open(graph, options, _CPU, {})
+
+    require_cuda()  # a Device may have come from another process
+    options.intra_op_num_threads = 1  # or each of dozens of sessions keeps an idle pool
+    # Each of these would leave unused blocks in the session's arena.
+    options.enable_mem_pattern = False
+    options.add_session_config_entry("session.use_device_allocator_for_initializers", "1")
+    options.add_session_config_entry("session.record_ep_graph_assignment_info", "1")
+    settings = _CUDA_OPTIONS | {"enable_cuda_graph": str(int(capture))}
+    settings |= {"use_tf32": "0"} if device.exact else {}
+    session = _open(graph, options, PROVIDER, settings | {"fuse_conv_bias": "1"})
+    # With a fused bias, a convolution that stayed channels first adds its output's old contents.
+    if any("Conv" in x.op_type and x.domain != _CHANNELS_LAST for x in _nodes(session, PROVIDER)):
+        del session
+        return _open(graph, options, PROVIDER, settings)
+    return session
+
+
+def operators_on_cpu(session: Session) -> list[str]:
+    """Of a CUDA session."""
+    return sorted({node.op_type for node in _nodes(session, _CPU)})
+
+
+def _open(graph: Path | bytes, options: Any, provider: str, settings: dict[str, str]) -> Session:
+    import onnxruntime
+
     session = onnxruntime.InferenceSession(
         graph, options, providers=[(provider, settings)], enable_fallback=False
     )
@@ -58,6 +81,11 @@ def open_session(
         raise DeviceError("ONNX Runtime could not start CUDA. Check nvidia-smi, or use the CPU.")
     _open_sessions.add(session)
     return session
+
+
+def _nodes(session: Session, provider: str) -> list[Any]:
+    parts = session.get_provider_graph_assignment_info()
+    return [node for part in parts if part.ep_name == provider for node in part.get_nodes()]
 
 
 def _abandon_sessions() -> None:

@@ -35,6 +35,18 @@ class Contents(NamedTuple):
 
 def read_folder(folder: Path) -> Contents:
     """Everything but the calibration record, once it is known to be one whole, unaltered export."""
+    stages, graphs = read_stages(folder)
+    weights = _member(folder / WEIGHTS).read_bytes()
+    if hashlib.sha256(weights).hexdigest() != stages[0].weights_sha256:
+        raise ModelError(
+            f"{folder / WEIGHTS} is cut short, altered or from another export. "
+            "Copy the model again."
+        )
+    return Contents(tuple(stages), [StageGraph(graph, weights) for graph in graphs])
+
+
+def read_stages(folder: Path) -> tuple[list[StageInfo], list[bytes]]:
+    """The metadata and the graphs, which are small beside the weights."""
     if not folder.is_dir():
         raise ModelError(f"{folder} is not a folder. Give the folder that `offramp export` wrote.")
     graphs: list[bytes] = []
@@ -51,13 +63,7 @@ def read_folder(folder: Path) -> Contents:
             )
         if stage.stage != len(stages):
             raise ModelError(f"{path} holds stage {stage.stage}.")
-    weights = _member(folder / WEIGHTS).read_bytes()
-    if hashlib.sha256(weights).hexdigest() != stages[0].weights_sha256:
-        raise ModelError(
-            f"{folder / WEIGHTS} is cut short, altered or from another export. "
-            "Copy the model again."
-        )
-    return Contents(tuple(stages), [StageGraph(graph, weights) for graph in graphs])
+    return stages, graphs
 
 
 def _member(path: Path) -> Path:

@@ -8,7 +8,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from offramp.devices.cuda.one_node import FLOAT, one_node
+from offramp.devices.cuda.small_graphs import FLOAT, OUTPUT, small_graph
+from offramp.devices.cuda.workers import gpu_workers
 from offramp.errors import DeviceError
 from offramp.extras import needs_extra
 
@@ -17,6 +18,11 @@ PROVIDER = "CUDAExecutionProvider"
 _WHEELS = ("onnxruntime", "onnxruntime_gpu")
 _INSTALL = "pip install 'onnxruntime-gpu[cuda,cudnn]'"
 _REINSTALL = f"Run: pip uninstall onnxruntime onnxruntime-gpu && {_INSTALL}"
+_CHECK_THE_CARD = (
+    "Check that nvidia-smi shows a GPU. From version 1.27, onnxruntime-gpu needs CUDA 13, so "
+    "driver 580 or newer and a card no older than Turing (T4, RTX 20). With an older one, run: "
+    "pip install 'onnxruntime-gpu[cuda,cudnn]<1.26'"
+)
 
 
 class Obstacle(NamedTuple):
@@ -50,11 +56,11 @@ def find_obstacle() -> Obstacle | None:
             return Obstacle(f"one of NVIDIA's libraries is missing ({line})", f"Run: {_INSTALL}")
 
     try:
-        _convolve()
+        gpu_workers().open(_convolve)
     except Exception as error:  # ONNX Runtime's errors share no narrower base
         return Obstacle(
             f"a trial convolution failed ({' '.join(str(error).split())})",
-            f"Check that nvidia-smi shows a GPU with a recent driver, and run: {_INSTALL}",
+            _CHECK_THE_CARD,
         )
     return None
 
@@ -65,7 +71,8 @@ def _convolve() -> None:
 
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads, options.log_severity_level = 1, 4
-    graph = one_node("Conv", {"image": FLOAT, "kernel": FLOAT}, FLOAT)
+    inputs = {"image": FLOAT, "kernel": FLOAT}
+    graph = small_graph([("Conv", [*inputs], OUTPUT)], inputs, FLOAT)
     session = onnxruntime.InferenceSession(graph, options, [PROVIDER], enable_fallback=False)
     if PROVIDER not in session.get_providers():
         raise RuntimeError("ONNX Runtime could not start its CUDA provider")

@@ -5,18 +5,16 @@ so cuDNN plans once, shape arithmetic folds to constants, and nothing that a cap
 at is replaced. Given a CPU device, the same code runs with no graphs, which is how it is tested.
 """
 
-import logging
-import os
 from collections.abc import Sequence
-from concurrent.futures import ThreadPoolExecutor
-from functools import cache
+from concurrent.futures import Future
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from offramp.devices.choosing import Device
-from offramp.devices.cuda.memory import Batch, Buffer, Memory
+from offramp.devices.cuda.memory import Buffer, Memory, Row, Tensor, rows_of, to_device
+from offramp.devices.cuda.workers import gpu_workers, is_out_of_memory
 from offramp.devices.executors import (
     ACTIVATION,
     CONFIDENCE,
@@ -24,14 +22,13 @@ from offramp.devices.executors import (
     IMAGE,
     NEXT_ACTIVATION,
     SCORES,
-    Row,
     Scores,
     StageOutput,
 )
-from offramp.devices.sessions import Graph, Session, open_session
+from offramp.devices.sessions import Graph, Session, open_session, operators_on_cpu
+from offramp.errors import first_line
 
-log = logging.getLogger(__name__)
-
+_PATIENCE = 8  # batches, so that a stage that an eighth of the images reach still runs full
 _DTYPES = {"tensor(uint8)": "uint8", "tensor(float16)": "float16", "tensor(float)": "float32"}
 
 
@@ -44,24 +41,22 @@ def _slot(name: str, tensor: Any) -> Slot:
 
 
 def buckets_for(batch_size: int) -> list[int]:
-    """A full batch, its half, quarter and eighth, and one image. Each copies the weights."""
-    return sorted({1, *(-(-batch_size // part) for part in (1, 2, 4, 8))})
+    """A full batch, its half and its eighth, and one image. Each has its own weights and arena."""
+    return sorted({1, *(-(-batch_size // part) for part in (1, 2, 8))})
 
 
-@cache
-def _device_thread(process: int) -> ThreadPoolExecutor:
-    """ONNX Runtime keeps graphs by thread, and a capture fails if another thread uses the GPU.
-
-    So all the models of a process share one. A forked child does not inherit it.
-    """
-    return ThreadPoolExecutor(1, "offramp-device")
+def start_upload(images: Sequence[NDArray[np.uint8]], device: Device) -> Future[Tensor]:
+    return gpu_workers().upload(lambda: to_device(np.stack(images), device.kind))
 
 
 class BoundStage:
     """One stage at one batch size, ready to replay."""
 
-    def __init__(self, session: Session, buffers: dict[str, Buffer], captured: bool) -> None:
-        self._session, self._buffers, self.captured = session, buffers, captured
+    def __init__(
+        self, session: Session, memory: Memory, buffers: dict[str, Buffer], captured: bool
+    ) -> None:
+        self._session, self._memory, self._buffers = session, memory, buffers
+        self.captured = captured
         self._inputs = [each.name for each in session.get_inputs()]
         self._binding = session.io_binding()
         self._bind_inputs()
@@ -72,15 +67,16 @@ class BoundStage:
     def run(self, rows: Sequence[Row], earlier: Sequence[Scores]) -> StageOutput:
         buffers, hand_over = self._buffers, self._buffers.get(NEXT_ACTIVATION)
         buffers[self._inputs[0]].fill(rows)
-        if EARLIER_SCORES in buffers:
-            buffers[EARLIER_SCORES].write(np.stack(earlier))
         if hand_over:
             hand_over.vacate()
+        self._memory.settle()
+        if EARLIER_SCORES in buffers:
+            buffers[EARLIER_SCORES].write(np.stack(earlier))
         if not self.captured:
             self._bind_inputs()  # an input that a CPU node reads is copied when it is bound
         self._session.run_with_iobinding(self._binding)
         scores, confidence = (buffers[name].read(len(rows)) for name in (SCORES, CONFIDENCE))
-        return StageOutput(scores, confidence, hand_over.lend() if hand_over else None)
+        return StageOutput(scores, confidence, hand_over.lend(len(rows)) if hand_over else None)
 
     def _bind_inputs(self) -> None:
         for name in self._inputs:
@@ -88,53 +84,63 @@ class BoundStage:
 
 
 class BufferExecutor:
-    patience = 8  # a stage that an eighth of the images reach still runs full
-
     def __init__(self, graphs: Sequence[Graph], device: Device, buckets: Sequence[int]) -> None:
-        self._device, self._thread = device, _device_thread(os.getpid())
-        self.chains = self._thread.submit(self._open, graphs, sorted(buckets)).result()
+        self.buckets, self._device, self._workers = sorted(buckets), device, gpu_workers()
+        # Where images come one at a time, as from a camera, no answer waits for the next image.
+        self.patience, self.uploads_ahead = (_PATIENCE, 1) if max(buckets) > 1 else (1, 0)
+        self.slow_stages: dict[int, str] = {}
+        # Nothing else holds a session, so that the device's thread is the one to free them.
+        self.chains: dict[int, list[BoundStage]] = {bucket: [] for bucket in self.buckets}
+        self._workers.free_after(self, self.chains.clear)
+        self._workers.open(lambda: self._open(graphs))
 
-    def upload(self, images: Sequence[NDArray[np.uint8]]) -> Batch:
-        return Batch(np.stack(images))  # the first stage copies it straight into its own input
+    def upload(self, images: Sequence[NDArray[np.uint8]]) -> list[Row]:
+        if len(images) == 1:  # the first stage copies it straight into its own input
+            return rows_of(images[0][np.newaxis], 1)
+        return rows_of(start_upload(images, self._device), len(images))
 
     def run(self, stage: int, rows: Sequence[Row], earlier: Sequence[Scores]) -> StageOutput:
-        chain = next(chain for bucket, chain in self.chains.items() if bucket >= len(rows))
-        return self._thread.submit(chain[stage].run, rows, earlier).result()
+        for row in rows:
+            if isinstance(upload := row.batch.data, Future):
+                row.batch.data = upload.result()
+        bucket = next(bucket for bucket in self.buckets if bucket >= len(rows))
+        return self._workers.run(lambda: self.chains[bucket][stage].run(rows, earlier))
 
-    def _open(self, graphs: Sequence[Graph], buckets: Sequence[int]) -> dict[int, list[BoundStage]]:
-        self._memory = Memory(self._device)
-        self._uncapturable: set[int] = set()
-        chains: dict[int, list[BoundStage]] = {bucket: [] for bucket in buckets}
-        for bucket, chain in chains.items():
+    def _open(self, graphs: Sequence[Graph]) -> None:
+        memory = Memory(self._device)
+        for bucket in reversed(self.buckets):  # if memory is short, the largest shows it soonest
             shared: dict[Slot, Buffer] = {}
-            chain += (self._open_stage(*each, bucket, shared) for each in enumerate(graphs))
-        return chains
+            for index, graph in enumerate(graphs):
+                self.chains[bucket].append(self._open_stage(index, graph, bucket, memory, shared))
 
     def _open_stage(
-        self, index: int, graph: Graph, bucket: int, shared: dict[Slot, Buffer]
+        self, index: int, graph: Graph, bucket: int, memory: Memory, shared: dict[Slot, Buffer]
     ) -> BoundStage:
         """`shared` holds the buffers that the stages before this one offer to it."""
 
-        def bind(capture: bool) -> BoundStage:
-            session = open_session(graph, self._device, batch=bucket, capture=capture)
+        def bind(session: Session, captured: bool) -> BoundStage:
             tensors = {x.name: x for x in (*session.get_inputs(), *session.get_outputs())}
             buffers = {
-                name: shared.get(_slot(name, tensor)) or self._buffer(tensor, bucket)
+                name: shared.get(_slot(name, tensor))
+                or Buffer(memory, [bucket, *tensor.shape[1:]], _DTYPES[tensor.type])
                 for name, tensor in tensors.items()
             }
-            stage = BoundStage(session, buffers, capture)
+            stage = BoundStage(session, memory, buffers, captured)
             for name, read_as in ((IMAGE, IMAGE), (NEXT_ACTIVATION, ACTIVATION)):
                 if name in buffers:
                     shared[_slot(read_as, tensors[name])] = buffers[name]
             return stage
 
-        if self._device.kind == "cuda" and index not in self._uncapturable:
+        refusal = None
+        if self._device.kind == "cuda" and index not in self.slow_stages:
             try:
-                return bind(capture=True)
-            except Exception as error:  # a fault that is not the capture's is raised again below
-                self._uncapturable.add(index)
-                log.warning("Stage %d runs without a CUDA graph, so slower: %s", index + 1, error)
-        return bind(capture=False)
-
-    def _buffer(self, tensor: Any, bucket: int) -> Buffer:
-        return Buffer(self._memory, [bucket, *tensor.shape[1:]], _DTYPES[tensor.type])
+                return bind(open_session(graph, self._device, batch=bucket, capture=True), True)
+            except Exception as error:  # any other fault that is not the capture's recurs below
+                if is_out_of_memory(error):
+                    raise
+                refusal = first_line(error)
+        session = open_session(graph, self._device, batch=bucket)
+        if refusal:
+            operators = ", ".join(operators_on_cpu(session))
+            self.slow_stages[index] = f"the CPU runs its {operators}" if operators else refusal
+        return bind(session, False)
