@@ -5,6 +5,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+import click
 import onnx
 
 from offramp.files import writing
@@ -68,3 +69,16 @@ def keras_spec(name: str, work: Path) -> str:
 def preprocess_of(name: str) -> str | None:
     """The presets bring their own."""
     return "inception" if name == INCEPTION else None
+
+
+@click.command()
+@click.argument("names", nargs=-1, required=True, type=click.Choice([*PRESETS, MOBILENET_V4]))
+@click.option("--out", type=Path, default=Path("build/benchmarks"), show_default=True)
+def main(names: tuple[str, ...], out: Path) -> None:
+    """Write backbones as ONNX files that carry their preprocessing, to use offline."""
+    for name in names:
+        print(backbone_file(name, out))
+
+
+if __name__ == "__main__":
+    main()

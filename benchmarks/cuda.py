@@ -1,43 +1,55 @@
-"""Export for a GPU, check the answers, and time the cascade against the whole network.
+"""A GPU's first run: the GPU tests, then exports that are checked and timed beside whole networks.
 
-    python -m benchmarks.cuda CALTECH_101 hf://timm/resnet50.a1_in1k inception.keras=inception
+    python -m benchmarks.cuda CALTECH_101 resnet50.onnx mobilenetv4.onnx+resnet50.onnx
 
-A backbone is a SPEC, with =PREPROCESS after it if it is a file. Times run from decoded images in
-host memory to labels. The exit status is 1 if any check fails.
+Each argument after the data is one export's backbones, joined by +. The last of them is the whole
+network to beat. ONNX files that `python -m benchmarks.backbones` wrote need no TensorFlow and no
+network. Times run from decoded images in host memory to labels. The status is 1 if a check fails.
 """
 
+import subprocess
+import sys
 import tempfile
+import time
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import NamedTuple
 
 import click
 import numpy as np
 from numpy.typing import NDArray
 
 import offramp
-from benchmarks.splits import split, write_list
+from benchmarks.held_out import reference_answers
+from benchmarks.splits import shuffled, split, write_list
 from offramp.data.datasets import Dataset, read_dataset
 from offramp.devices.choosing import choose_device
 from offramp.devices.cuda.availability import PROVIDER
 from offramp.devices.executors import IMAGE, SCORES
 from offramp.devices.timing import time_steps
 from offramp.errors import OfframpError
-from offramp.format.folder import stage_path
+from offramp.format.folder import read_stages, stage_path
 from offramp.images.decoding import batched
-from offramp.images.reading import read_image
 from offramp.terminal import print_table
+from offramp_calibrate.publishing import publishing
+from offramp_calibrate.samples import class_numbers
 from offramp_export import export
+from offramp_export.options import Options
+from offramp_export.pipeline import make_plan, open_job
+from offramp_export.write.folder import write_model
 
 Images = Sequence[NDArray[np.uint8]]
 Labels = NDArray[np.int64]
+Runner = Callable[[Images], Labels]
 
 PLANNED_BATCH = {1: 1, 64: 64, 256: 64}  # each batch size timed, and that of the plan it runs
+TARGETS = {1: "1.3", 64: "3"}  # times the tuned ResNet-50, on an H100
 TIMED_AT_BATCH_1 = 500
+GPU_TESTS = Path(__file__).parents[1] / "tests/runtime/test_cuda.py"
 CHECKED_IMAGES, LEAST_AGREEMENT = 200, 0.98  # rounding may tip an image that is near a tie
 HEADER = [
-    "backbone", "batch", "plan", "ms an image", "× default", "× tuned",
+    "backbones", "batch", "plan", "ms an image", "× default", "× tuned", "target",
     "accuracy", "reference", "same as CPU", "checks",
 ]  # fmt: skip
 
@@ -49,7 +61,11 @@ def cascade_labels(model: offramp.Model, images: Images) -> Labels:
     return labels
 
 
-def default_session(folder: Path, device: str, batch_size: int) -> Callable[[Images], Labels]:
+def cascade(folder: Path, device: str, batch_size: int) -> Runner:
+    return partial(cascade_labels, offramp.load(folder, device, batch_size=batch_size))
+
+
+def default_session(folder: Path, device: str, batch_size: int) -> Runner:
     """A model of one stage, in a session with no option set."""
     import onnxruntime  # after offramp, which turns its telemetry off
 
@@ -65,64 +81,78 @@ def default_session(folder: Path, device: str, batch_size: int) -> Callable[[Ima
     return labels
 
 
-def milliseconds(runners: Sequence[Callable[[Images], Labels]], images: Images) -> list[float]:
-    def once(runner: Callable[[Images], Labels]) -> Iterator[Labels]:
-        yield runner(images)
+def run_alone(runner: Runner, images: Images, timed: int) -> tuple[Labels, float]:
+    """Its labels, and its milliseconds an image on the first `timed`.
 
-    laps = time_steps([partial(once, runner) for runner in runners], seconds=0)
-    return [lap / len(images) for (lap,) in laps]
+    A card is steady but small, so contenders do not take turns: each is freed before the next.
+    """
+
+    def once() -> Iterator[Labels]:
+        yield runner(images[:timed])
+
+    return runner(images), time_steps([once], seconds=0)[0][0] / timed
+
+
+class Exported(NamedTuple):
+    folder: Path
+    images: Images  # the test images
+    truth: Labels
+    reference_accuracy: float
+    on_cpu: Labels  # of the first images
+
+
+def export_plan(
+    specs: Sequence[str], train: Path, test: Dataset, options: Options, out: Path
+) -> Exported:
+    with open_job(specs, train, options) as job:
+        plan = make_plan(job)
+        with publishing(out) as draft:
+            write_model(draft, plan)
+        pictures = job.networks.pixels.read(test)
+        truth = class_numbers([picture.label for picture in pictures], job.task.classes)
+        reference = float(np.mean(reference_answers(plan, pictures) == truth))
+        images = [np.array(job.networks.pixels[picture]) for picture in pictures]
+    return Exported(out, images, truth, reference, cascade(out, "cpu", 8)(images[:CHECKED_IMAGES]))
 
 
 def measure(
-    backbone: str, train: Path, test: Dataset, device: str, alpha: float, work: Path
+    backbones: str, train: Path, test: Dataset, device: str, alpha: float, work: Path
 ) -> Iterator[list[str]]:
-    """The table's rows for one backbone."""
-    spec, _, preprocess = backbone.partition("=")
-
-    def exported(name: str, **settings: Any) -> Path:
-        settings |= {"preprocess": preprocess or None, "alpha": alpha, "device": device}
-        export(spec, train, work / name, **settings)
-        return work / name
-
-    plans = {size: exported(f"{size}", batch_size=size) for size in {*PLANNED_BATCH.values()}}
-    whole = {each: exported(each, exits="last", precision=each) for each in ("fp32", "fp16")}
-    on_cpu = {size: offramp.load(folder, "cpu") for size, folder in plans.items()}
-    recipe, classes = on_cpu[1].recipe, on_cpu[1].classes
-    order = np.random.default_rng(0).permutation(len(test.paths))  # a stream mixes the classes
-    images = [read_image(test.paths[row], recipe.size, recipe.fit) for row in order]
-    truth = np.array([classes.index(test.labels[row]) for row in order])
-
-    references, cpu_labels = {}, {}
-    for size, model in on_cpu.items():
-        exit = model.stages[0].origin.reference.rpartition(" ")[0]
-        folder = exported(f"reference_{size}", exits=[exit], precision="fp32")
-        references[size] = np.mean(default_session(folder, device, 64)(images) == truth)
-        cpu_labels[size] = cascade_labels(model, images[:CHECKED_IMAGES])
-
+    """The table's rows for one set of backbones."""
+    specs, whole = backbones.split("+"), {name: work / name for name in ("fp32", "fp16")}
+    for precision, out in whole.items():
+        export(specs[-1], train, out, exits="last", precision=precision, device=device)
+    plans = {
+        size: export_plan(
+            specs, train, test, Options(alpha=alpha, device=device, batch_size=size),
+            work / f"{size}",
+        )
+        for size in dict.fromkeys(PLANNED_BATCH.values())
+    }  # fmt: skip
     for size, planned in PLANNED_BATCH.items():
-        model = offramp.load(plans[planned], device, batch_size=size)
-        cascade = partial(cascade_labels, model)
-        default = default_session(whole["fp32"], device, size)
-        tuned = partial(cascade_labels, offramp.load(whole["fp16"], device, batch_size=size))
-        labels, checked = cascade(images), images[:CHECKED_IMAGES]
-        accuracy = np.mean(labels == truth)
-        agreement = np.mean(labels[:CHECKED_IMAGES] == cpu_labels[planned])
+        folder, images, truth, reference, on_cpu = plans[planned]
+        # Whole batches only, so that the default session never has to plan for another shape.
+        timed = min(TIMED_AT_BATCH_1 if size == 1 else len(images) // size * size, len(images))
+        timed = timed or len(images)
+        labels, own = run_alone(cascade(folder, device, size), images, timed)
+        peer = partial(run_alone, images=images[:timed], timed=timed)
+        in_fp32, default = peer(default_session(whole["fp32"], device, size))
+        in_fp16, tuned = peer(cascade(whole["fp16"], device, size))
+        accuracy, agreement = np.mean(labels == truth), np.mean(labels[:CHECKED_IMAGES] == on_cpu)
         checks = {
-            "accuracy": accuracy >= references[planned] - alpha,
+            "accuracy": accuracy >= reference - alpha,
             "CPU": agreement >= LEAST_AGREEMENT,
-            "FP16": np.mean(tuned(checked) == default(checked)) >= LEAST_AGREEMENT,
+            "FP16": np.mean(in_fp16 == in_fp32) >= LEAST_AGREEMENT,
         }
         failed = ", ".join(name for name, passed in checks.items() if not passed)
-        # Whole batches only, so that the default session never has to plan for another shape.
-        count = TIMED_AT_BATCH_1 if size == 1 else len(images) // size * size or len(images)
-        own, *others = milliseconds([cascade, default, tuned], images[:count])
         yield [
-            Path(spec).name,
+            "+".join(Path(spec).stem for spec in specs),
             str(size),
-            ", ".join(f"{stage.exit} {stage.precision}" for stage in model.stages),
+            ", ".join(f"{stage.exit} {stage.precision}" for stage in read_stages(folder)[0]),
             f"{own:.3f}",
-            *(f"{other / own:.2f}" for other in others),
-            *(f"{share:.1%}" for share in (accuracy, references[planned], agreement)),
+            *(f"{other / own:.2f}" for other in (default, tuned)),
+            TARGETS.get(size, ""),
+            *(f"{share:.1%}" for share in (accuracy, reference, agreement)),
             f"FAILED: {failed}" if failed else "ok",
         ]
 
@@ -135,17 +165,23 @@ def measure(
 @click.option("--device", type=click.Choice(["cuda", "cpu"]), default="cuda")
 def main(data: Path, backbones: Sequence[str], each: int, alpha: float, device: str) -> None:
     rows: list[list[str]] = []
+    start = time.perf_counter()
     try:
-        choose_device(device)
+        choose_device(device)  # or the GPU tests would skip, and so pass
+        tests = subprocess.run([sys.executable, "-m", "pytest", "-q", GPU_TESTS], check=False)
         train, test = split(read_dataset(data, "fit"), each, seed=0)
         for backbone in backbones:
             with tempfile.TemporaryDirectory() as scratch:
                 listed = write_list(train, Path(scratch, "train.csv"))
-                rows += measure(backbone, listed, test, device, alpha, Path(scratch))
+                rows += measure(backbone, listed, shuffled(test), device, alpha, Path(scratch))
     except OfframpError as error:
         raise click.ClickException(str(error)) from error
     print_table(HEADER, rows)
-    if any(row[-1] != "ok" for row in rows):
+    minutes = (time.perf_counter() - start) / 60
+    print(
+        f"The tests {'FAILED' if tests.returncode else 'passed'}. All took {minutes:.1f} minutes."
+    )
+    if tests.returncode or any(row[-1] != "ok" for row in rows):
         raise SystemExit(1)
 
 
