@@ -40,7 +40,7 @@ from offramp_export.pipeline import make_plan, open_job
 from offramp_export.write.folder import write_model
 
 Images = Sequence[NDArray[np.uint8]]
-Labels = NDArray[np.int64]
+Labels = NDArray[np.integer]
 Runner = Callable[[Images], Labels]
 
 PLANNED_BATCH = {1: 1, 64: 64, 256: 64}  # each batch size timed, and that of the plan it runs
@@ -177,10 +177,8 @@ def main(data: Path, backbones: Sequence[str], each: int, alpha: float, device: 
     except OfframpError as error:
         raise click.ClickException(str(error)) from error
     print_table(HEADER, rows)
-    minutes = (time.perf_counter() - start) / 60
-    print(
-        f"The tests {'FAILED' if tests.returncode else 'passed'}. All took {minutes:.1f} minutes."
-    )
+    verdict = "FAILED" if tests.returncode else "passed"
+    print(f"The tests {verdict}. All took {(time.perf_counter() - start) / 60:.1f} minutes.")
     if tests.returncode or any(row[-1] != "ok" for row in rows):
         raise SystemExit(1)
 

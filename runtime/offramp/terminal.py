@@ -69,7 +69,8 @@ def print_model(stages: Sequence[StageInfo], with_speed: bool = True) -> None:
             f"Speed-up at export: {origin.backbone_milliseconds / origin.model_milliseconds:.1f}× "
             f"({origin.model_milliseconds:.2f} ms an image, against "
             f"{origin.backbone_milliseconds:.2f} for the reference's whole FP32 network; "
-            f"{printable(origin.device)}, {origin.threads} thread{'s' * (origin.threads > 1)}, batch {origin.batch_size})."
+            f"{printable(origin.device)}, {origin.threads} thread{'s' * (origin.threads > 1)}, "
+            f"batch {origin.batch_size})."
         )
 
 

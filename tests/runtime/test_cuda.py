@@ -201,7 +201,7 @@ def test_int8_stages_planned_for_the_cpu_run_in_buffers(model, images, device):
 
 @pytest.fixture
 def pretend_gpu(monkeypatch):
-    """A device of kind "cuda" that is the CPU. Put errors in the dict, by stage, to fail captures."""
+    """A device of kind "cuda" that is the CPU. Errors in the dict fail stages' captures."""
     refusals, opened = {}, {}
 
     def open_on_cpu(graph, device, batch, capture=False):
@@ -232,7 +232,7 @@ def test_a_stage_that_cannot_be_captured_runs_without_a_graph(model, images, pre
 
 def test_a_full_card_is_reported_as_that(model, pretend_gpu, caplog):
     pretend_gpu[2] = "bfc_arena.cc:376 Failed to allocate memory for requested buffer of size 9"
-    with pytest.raises(DeviceError, match="out of memory. Lower --batch-size"):
+    with pytest.raises(DeviceError, match=r"out of memory\. Lower --batch-size"):
         offramp.Model(model.folder, Device("cuda", 1, 2))
     assert not caplog.messages
 

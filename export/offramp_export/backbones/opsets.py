@@ -11,6 +11,7 @@ import onnx
 import onnx.inliner
 import onnx_ir as ir
 from onnx import version_converter
+from onnx.helper import get_attribute_value
 
 from offramp.errors import BackboneError, first_line
 from offramp_export.graph.building import IR_VERSION, OPSET
@@ -96,7 +97,8 @@ def _changes_nothing(node: ir.Node, name: str, opset: int) -> bool:
     if name == "dilations":  # its default depends on the rank, so no schema holds it
         return set(node.attributes[name].as_ints()) == {1}
     default = _schema(node, opset).attributes[name].default_value
-    return bool(default.name) and node.attributes[name].value == ir.from_proto(default).value
+    given = get_attribute_value(ir.serde.serialize_attribute(node.attributes[name]))
+    return bool(default.name and given == get_attribute_value(default))
 
 
 def _schema(node: ir.Node, opset: int) -> onnx.defs.OpSchema:

@@ -36,7 +36,7 @@ class Executor(Protocol):
     """How many batches a survivor may wait for others, so that deep stages run full."""
 
     uploads_ahead: int
-    """How many batches to upload before their turn, so that the host works while the device does."""
+    """How many batches to upload before their turn, so that the host and device both work."""
 
     def upload(self, images: Sequence[NDArray[np.uint8]]) -> Sequence[Row]:
         """Start putting images on the device. They must not change until a stage has run them."""

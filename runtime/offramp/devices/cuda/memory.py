@@ -30,7 +30,7 @@ class Batch:
 
 @dataclass(eq=False, slots=True, weakref_slot=True)
 class Row:
-    """One image's pixels or activation. It keeps its values as long as it lives, wherever it lies."""
+    """One image's pixels or activation. It keeps its values while it lives, wherever it lies."""
 
     batch: Batch
     index: int

@@ -54,7 +54,7 @@ class Workers:
             return work()
 
     def _pass_on_dropped(self) -> None:
-        """A finaliser cannot submit work itself: it may interrupt a `submit`, whose lock is held."""
+        """A finaliser cannot submit work: it may interrupt a `submit` that holds the lock."""
         with suppress(RuntimeError):  # the interpreter is shutting down
             while True:
                 self._device.submit(self._dropped.get())
