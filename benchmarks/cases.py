@@ -13,6 +13,7 @@ from benchmarks.solar_cells import solar_cells
 from benchmarks.splits import shares_of, some_classes, split, splits, write_list
 from offramp.data.datasets import Dataset, read_dataset
 from offramp.format.metadata import Recipe
+from offramp_export.backbones.preprocessing import USUAL_FRAMING
 from offramp_export.options import Options
 from offramp_export.pipeline import open_job
 from offramp_export.plan.job import Job
@@ -40,7 +41,7 @@ class Workshop:
     def split(self, case: Case, seed: int) -> tuple[Dataset, Dataset]:
         dataset = some_classes(self._dataset(case.data), case.classes)
         side = case.size or (299 if case.backbone == INCEPTION else 224)
-        recipe = Recipe(side, side, (0,), (1,))  # only its size matters here
+        recipe = Recipe(side, side, (0,), (1,), **USUAL_FRAMING._asdict())  # only for reading
         each = case.each if isinstance(case.each, int) else shares_of(dataset, case.each)
         train, test = splits(dataset, each, seed + 1, recipe)[-1]
         return train, split(test, case.tested, seed)[0] if case.tested else test

@@ -23,6 +23,7 @@ from offramp.images.reading import read_image
 from offramp.terminal import print_table
 from offramp_calibrate.evaluation import macro_accuracy
 from offramp_calibrate.samples import class_numbers
+from offramp_export.backbones.preprocessing import USUAL_FRAMING
 from offramp_export.plan.job import Job
 
 _MODELS = {"default": "the default set", "pair": "MobileNetV4-small + ResNet-50"}
@@ -43,7 +44,10 @@ def measure(shop: Workshop, seeds: Sequence[int]) -> Result:
         variants = {name: each for peer in peers for name, each in peer.variants().items()}
 
     tests = {seed: shuffled(test) for seed, (_, test) in splits.items()}
-    images = {seed: [read_image(x, (224, 224)) for x in test.paths] for seed, test in tests.items()}
+    images = {
+        seed: [read_image(x, (224, 224), USUAL_FRAMING) for x in test.paths]
+        for seed, test in tests.items()
+    }
     entrants = {name: (each, images[seeds[0]][:PEER_IMAGES]) for name, each in variants.items()}
     models = {f"{name}-{seed}": seed for name in _MODELS for seed in seeds}
     entrants |= {x: (offramp.load(shop.work / x, "cpu").predict, images[models[x]]) for x in models}

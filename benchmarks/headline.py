@@ -19,7 +19,6 @@ from benchmarks.peers import PEER_IMAGES, Classify, network_graph, onnx_runtime,
 from benchmarks.results import Result
 from benchmarks.splits import shuffled
 from offramp.data.datasets import Dataset
-from offramp.images.reading import read_image
 from offramp.terminal import print_table
 from offramp_calibrate.evaluation import calibration_error, macro_accuracy
 from offramp_calibrate.publishing import publishing
@@ -82,7 +81,7 @@ def whole_network(job: Job) -> dict[str, Classify]:
 
 def _race(models: dict[str, offramp.Model], peers: dict[str, Classify], test: Dataset) -> Result:
     model = models["Offramp"]
-    images = [read_image(path, model.recipe.size) for path in test.paths]
+    images = [model.recipe.read(path) for path in test.paths]
     labels = class_numbers(test.labels, model.classes)
     entrants = {name: (peer, images[:PEER_IMAGES]) for name, peer in peers.items()}
     times, answers = race({**{x: (each.predict, images) for x, each in models.items()}, **entrants})

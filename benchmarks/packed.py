@@ -136,7 +136,7 @@ def main(folder: Path, backbone: Path, data: str, most: int | None) -> None:
         return [dataset.paths[row] for row in rows], [dataset.labels[row] for row in rows]
 
     def native(limit: int) -> list[Pixels]:
-        return [read_image(path, model.recipe.size, model.recipe.fit) for path in sample(limit)[0]]
+        return [model.recipe.read(path) for path in sample(limit)[0]]
 
     with tempfile.TemporaryDirectory() as scratch:
         packed = pack(folder, Path(scratch, "packed.onnx"), "cpu")

@@ -14,7 +14,6 @@ from benchmarks.peers import PEER_IMAGES, onnx_runtime, race
 from benchmarks.results import Result
 from benchmarks.splits import of_classes, shuffled, some_classes, write_list
 from offramp.data.datasets import Dataset
-from offramp.images.reading import read_image
 from offramp_export import export
 from offramp_export.lanes.networks import range_sample
 
@@ -36,7 +35,7 @@ def on_strangers(model: offramp.Model, test: Dataset) -> Result:
     """An image slips out if it leaves early, though the last exit would have rejected it."""
     rejected = slipped = 0
     for path in test.paths:
-        image = read_image(path, model.recipe.size)
+        image = model.recipe.read(path)
         prediction = model.predict(image)
         rejected += prediction.label is None
         if prediction.exit != len(model.stages):
@@ -63,7 +62,7 @@ def main(known: int, seeds: tuple[int, ...], work: Path, **data: str | None) -> 
         )
         model, ours = offramp.load(folder, "cpu"), of_classes(test, train.classes)
         others = of_classes(test, {*test.classes} - {*train.classes})
-        images = [read_image(path, model.recipe.size) for path in shuffled(ours).paths[:_TIMED]]
+        images = [model.recipe.read(path) for path in shuffled(ours).paths[:_TIMED]]
         result = on_known(model, ours) | on_strangers(model, others)
         result["plan"] = [stage.exit for stage in model.stages]
         peers = onnx_runtime(classifier(backbone, [stock_head()], model.recipe), "ORT FP32")

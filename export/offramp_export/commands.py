@@ -106,7 +106,7 @@ def _numbers(text: str) -> list[float]:
     "Resize, then crop the centre: 0.875 resizes to 256 px and crops 224.",
     type=float,
 )
-@_choice("interpolation", "The resizing filter.", "bicubic; with --keep-head, the classifier's own")
+@_choice("interpolation", "The resizing filter.", "fast; with --keep-head, the classifier's own")
 @_option(
     "white",
     "N",

@@ -10,7 +10,8 @@ from typing import Any, NamedTuple, get_args
 import numpy as np
 
 from offramp.errors import UsageError
-from offramp.images.framing import Fit, Interpolation
+from offramp.images.filters import Interpolation
+from offramp.images.framing import Fit
 from offramp_calibrate.classifiers import HEADS, LS_SVM
 from offramp_calibrate.floors import FloorSpecs
 from offramp_calibrate.rules import RULES

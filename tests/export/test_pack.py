@@ -17,6 +17,7 @@ from offramp.errors import ModelError
 from offramp.format.folder import read_folder, stage_path
 from offramp.format.metadata import Recipe, known_image
 from offramp.format.stage_files import read_stage, write_stage
+from offramp.images.framing import Framing
 from offramp.images.reading import read_image
 from offramp_calibrate.forecast import Forecast
 from offramp_export import export, packing
@@ -194,9 +195,9 @@ def test_onnx_runtime_finds_every_weight_beside_its_convolution(packed, tmp_path
     assert found == [True] * 12
 
 
-def fitted(image, size, fit):
+def fitted(image, size, fit, **more):
     graph, given = Builder(), input_value("image", np.uint8, [1, "h", "w", 3])
-    pixels = fit_image(graph, given, Recipe(*size, mean=(0,), std=(1,), fit=fit))
+    pixels = fit_image(graph, given, Recipe(*size, mean=(0,), std=(1,), fit=fit, **more))
     model = ir.to_proto(graph.model([given], [pixels]))
     session = onnxruntime.InferenceSession(model.SerializeToString())
     return session.run(None, {"image": image[np.newaxis]})[0][0]
@@ -312,3 +313,9 @@ def test_the_manuals_example_runs(packed, model, held_out_paths, tmp_path, pytes
     expected = model.predict(held_out_paths[0])
     assert (label, int(exit)) == (expected.label, expected.exit)
     assert float(probability) == pytest.approx(expected.probability, abs=1e-4)
+
+
+@pytest.mark.parametrize("size", [(68, 74), (49, 20), (200, 64), (60, 200), (48, 100)])
+def test_the_fast_filter_is_packed_too(size):
+    ours = fitted(noise(size), (48, 64), "squash", interpolation="fast")
+    assert np.mean(ours == read_image(noise(size), (48, 64), Framing(interpolation="fast"))) > 0.98

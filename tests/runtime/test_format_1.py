@@ -19,6 +19,7 @@ ANSWERS = json.loads((STORED / "answers.json").read_text())
 def test_it_gives_its_stored_answers():
     model = offramp.load(STORED / "model", "cpu")
     assert [answer["exit"] for answer in ANSWERS.values()] == [1, 2, 3]
+    assert model.recipe.interpolation == "bicubic"  # and not the default of new models
     for name, answer in ANSWERS.items():
         assert model.predict(STORED / name).as_dict() == pytest.approx(answer, abs=0.02)
 

@@ -14,6 +14,7 @@ from PIL import ExifTags, Image, ImageCms, PngImagePlugin
 
 from offramp.errors import ImageError
 from offramp.images import reading as images
+from offramp.images.framing import Framing
 from offramp.images.reading import count_pixels, is_image_file, read_image
 
 pillow_heif.register_heif_opener()  # to write HEIF files
@@ -286,3 +287,25 @@ def test_without_its_extra_heif_gets_the_install_line(monkeypatch):
         read_image(heic, None)
     with pytest.raises(ImageError, match="damaged"):
         read_image(b"no picture at all", None)
+
+
+FAST = Framing(interpolation="fast")
+
+
+@pytest.mark.parametrize("mode", ["L", "RGB", "RGBA", "CMYK", "P"])
+@pytest.mark.parametrize("size", [(300, 200), (37, 501), (1, 1), (96, 7), (2000, 1)])
+@pytest.mark.parametrize("fit", ["squash", "crop", "pad"])
+def test_the_fast_filter_is_the_same_without_its_library(mode, size, fit, monkeypatch):
+    noise = np.random.default_rng(0).integers(0, 256, (*size[::-1], 3), np.uint8)
+    image, framing = Image.fromarray(noise).convert(mode), FAST._replace(fit=fit)
+    with_library = read_image(image, (64, 96), framing)
+    monkeypatch.setattr("offramp.images.filters._HAS_SIMD_RESIZER", False)
+    difference = np.abs(with_library - read_image(image, (64, 96), framing).astype(int))
+    assert difference.max() <= 2 and difference.mean() < 0.05
+
+
+@pytest.mark.parametrize("height", [200, 2100])
+def test_the_fast_filter_is_bicubic_with_the_height_first(height):
+    image = Image.fromarray(np.random.default_rng(0).integers(0, 256, (height, 300, 3), np.uint8))
+    expected = image.resize((300, 224)).resize((224, 224))
+    assert np.mean(read_image(image, (224, 224), FAST) == np.asarray(expected)) > 0.98

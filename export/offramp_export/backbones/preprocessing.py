@@ -8,10 +8,12 @@ from msgspec.structs import replace
 
 from offramp.errors import UsageError
 from offramp.format.metadata import Recipe
-from offramp.images.framing import Fit, Framing, Interpolation
+from offramp.images.filters import Interpolation
+from offramp.images.framing import Fit, Framing
 from offramp_export.backbones.backbone import Backbone
 from offramp_export.graph.image_input import Size
 
+USUAL_FRAMING = Framing(interpolation="fast")
 PRESETS: dict[str, dict[str, Any]] = {
     "imagenet": {"mean": (123.675, 116.28, 103.53), "std": (58.395, 57.12, 57.375)},
     "inception": {"mean": (127.5,), "std": (127.5,)},
@@ -65,7 +67,7 @@ def framing_for(
     interpolation: Interpolation | None,
 ) -> Framing:  # fmt: skip
     """A kept `classifier` must get the pixels that it is used to. New heads can learn any."""
-    usual = Framing()
+    usual = Framing() if classifier else USUAL_FRAMING
     if classifier:
         if not (classifier.framing or fit or crop_fraction):
             raise UsageError(

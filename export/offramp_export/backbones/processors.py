@@ -5,7 +5,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from offramp.images.framing import Fit, Framing, Interpolation
+from offramp.images.filters import Interpolation
+from offramp.images.framing import Fit, Framing
 from offramp_export.backbones.imported import Normalisation
 from offramp_export.graph.image_input import Size
 

@@ -10,8 +10,10 @@ from offramp.format.metadata import Recipe
 from offramp_export.graph.branches import choose
 from offramp_export.graph.building import Builder
 
-_PILLOWS_FILTERS: dict[str, dict[str, Any]] = {
-    "bicubic": {"mode": "cubic", "cubic_coeff_a": -0.5},
+_BICUBIC = {"mode": "cubic", "cubic_coeff_a": -0.5}
+_FILTERS: dict[str, dict[str, Any]] = {
+    "fast": _BICUBIC,
+    "bicubic": _BICUBIC,
     "bilinear": {"mode": "linear"},
 }
 
@@ -58,16 +60,18 @@ class _Fitter:
         return self._pad(pixels, whole, want) if framing.fit == "pad" else pixels
 
     def _squash(self, image: ir.Value, have: ir.Value, want: ir.Value) -> ir.Value:
-        """Resize one axis after the other in the order that Pillow 13 picks, as each pass rounds.
+        """Resize one axis after the other in the runtime's order, as each pass rounds.
 
-        A Resize node starts with the width. Pillow starts with the height if that loses rows, and
-        more than twice as many as the width loses columns.
+        A Resize node starts with the width, and the fast filter with the height. Pillow 13 starts
+        with the height if that loses rows, and more than twice as many as the width loses columns.
         """
         graph = self.graph
         lost = graph.op("Sub", have, want)
+        lower = graph.op("Sub", have, graph.op("Mul", lost, graph.integers(1, 0)))
+        if self.recipe.interpolation == "fast":
+            return self._resize(self._resize(image, lower), want)
         rows, columns = (graph.op("Gather", lost, graph.integers(axis)) for axis in (0, 1))
         limit = graph.op("Max", graph.op("Add", columns, columns), graph.integers(0))
-        lower = graph.op("Sub", have, graph.op("Mul", lost, graph.integers(1, 0)))
         (pixels,) = choose(
             graph,
             graph.op("Greater", rows, limit),
@@ -80,7 +84,7 @@ class _Fitter:
     def _resize(self, image: ir.Value, size: ir.Value) -> ir.Value:
         graph = self.graph
         sizes = graph.op("Concat", graph.integers(1), size, graph.integers(3), axis=0)
-        options = _PILLOWS_FILTERS[self.recipe.interpolation]
+        options = _FILTERS[self.recipe.interpolation]
         return graph.op(
             "Resize", image, None, None, sizes, antialias=1, exclude_outside=1, **options
         )

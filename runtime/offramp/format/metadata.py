@@ -7,7 +7,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from offramp.images.depth import White
-from offramp.images.framing import Fit, Framing, Interpolation
+from offramp.images.filters import Interpolation
+from offramp.images.framing import Fit, Framing
 from offramp.images.reading import ImageSource, read_image
 
 FORMAT_VERSION = 2

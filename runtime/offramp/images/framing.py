@@ -6,8 +6,9 @@ from typing import Literal, NamedTuple, TypeAlias
 
 from PIL import Image
 
+from offramp.images.filters import Interpolation, resized
+
 Fit: TypeAlias = Literal["squash", "crop", "pad"]
-Interpolation: TypeAlias = Literal["bicubic", "bilinear"]
 
 _MOST_CUT_AWAY = 50  # times the input; a sliver that was resized whole could fill the memory
 
@@ -28,6 +29,12 @@ class Framing(NamedTuple):
         """Of a picture that has the input's size already."""
         return self.crop_fraction in (None, 1)
 
+    def least_decoded(self, size: tuple[int, int]) -> int | None:
+        """The side down to which a JPEG may be shrunk as it is decoded, if at all."""
+        if self.crop_fraction is not None:
+            return None
+        return math.ceil(max(size) * (1.5 if self.interpolation == "fast" else 2))
+
     def before_cropping(self, side: int) -> int:
         return math.floor(side / (self.crop_fraction or 1) + 1e-6)
 
@@ -35,7 +42,6 @@ class Framing(NamedTuple):
         """At most of that size. One that is smaller is to be padded."""
         if image.size == (width, height) and self.keeps_all:
             return image
-        resampling = Image.Resampling[self.interpolation.upper()]
         outer = self.before_cropping(width), self.before_cropping(height)
         scales = outer[0] / image.width, outer[1] / image.height
         whole: tuple[float, float] = outer
@@ -49,11 +55,11 @@ class Framing(NamedTuple):
         left, top = max(0, whole[0] - width) / 2, max(0, whole[1] - height) / 2
         if self.crop_fraction is not None and math.prod(whole) < _MOST_CUT_AWAY * width * height:
             left, top = round(left), round(top)
-            image = image.resize((int(whole[0]), int(whole[1])), resampling)
+            image = resized(image, (int(whole[0]), int(whole[1])), self.interpolation)
             return image.crop((left, top, left + width, top + height))
         left, top = left * image.width / whole[0], top * image.height / whole[1]
         centre = left, top, image.width - left, image.height - top
-        return image.resize((width, height), resampling, centre)
+        return resized(image, (width, height), self.interpolation, centre)
 
 
 def _each(image: Image.Image, length: Callable[[int], float]) -> tuple[float, float]:

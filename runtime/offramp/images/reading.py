@@ -77,9 +77,8 @@ def read_image(
             return render(source, size, framing, white)
         with _open_stream(source) as stream, _open_image(stream) as image:
             _check_pixels(image)
-            if size is not None and framing.crop_fraction is None:
-                side = 2 * max(size)  # on both axes, as the picture may yet be turned
-                image.draft(None, (side, side))
+            if side := size and framing.least_decoded(size):
+                image.draft(None, (side, side))  # on both axes, as the picture may yet be turned
             return render(image, size, framing, white, partial(_open_image, stream))
 
 
