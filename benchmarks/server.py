@@ -24,7 +24,6 @@ import offramp
 from offramp.data.datasets import read_dataset
 
 HOST = "127.0.0.1"
-ROUNDS = 3  # the servers take turns, so that a change in the machine's load meets both
 MEMORY_SAMPLES = 20
 ANSWER_SECONDS = 120  # after which a request counts as lost
 PROBABILITY_TOLERANCE = 1e-3  # kernels round differently at different batch sizes
@@ -98,19 +97,14 @@ async def apply_load(
     return Load(sent, answers, time.perf_counter() - start, memory)
 
 
-def compare_speed(
-    servers: dict[str, Server], requests: Sequence[bytes], count: int, clients: int, seconds: float
-) -> dict[str, list[float]]:
-    """Each server's requests a second, in each round."""
-    rates: dict[str, list[float]] = {name: [] for name in servers}
-    for _ in range(ROUNDS):
-        for name, server in servers.items():
-            uvloop.run(apply_load(server, requests, clients, clients, seconds))  # warm-up
-            load = uvloop.run(apply_load(server, requests, count, clients, seconds))
-            if len(load.answers) != load.sent:
-                raise click.ClickException(f"The {name} answered {len(load.answers)}/{load.sent}.")
-            rates[name].append(round(load.sent / load.seconds, 2))
-    return rates
+def requests_a_second(
+    server: Server, requests: Sequence[bytes], clients: int, seconds: float
+) -> float:
+    uvloop.run(apply_load(server, requests, len(requests), clients, seconds))  # warm-up
+    load = uvloop.run(apply_load(server, requests, sys.maxsize, clients, seconds))
+    if len(load.answers) != load.sent:
+        raise click.ClickException(f"The server answered {len(load.answers)} of {load.sent}.")
+    return load.sent / load.seconds
 
 
 def check_soak(load: Load, expected: Sequence[offramp.Prediction]) -> dict[str, Any]:

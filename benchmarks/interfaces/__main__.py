@@ -23,7 +23,7 @@ PARTS = {
 @click.argument("parts", nargs=-1, type=click.Choice(list(PARTS)))
 @workshop_options
 def main(parts: tuple[str, ...], work: Path, **data: str | None) -> None:
-    """Time each interface in turn with its peers, for ResNet-50 on the CPU."""
+    """Time each interface in turn with its peers, for MobileNetV4 and ResNet-50 on the CPU."""
     shop, rows = Workshop(work, data), []
     fixtures = Fixtures(shop)
     for part in parts or PARTS:
@@ -31,7 +31,7 @@ def main(parts: tuple[str, ...], work: Path, **data: str | None) -> None:
             shop.results.put(title, 0, times)
             ours = times.pop("Offramp")
             peers = (f"{name} {theirs[0] / ours[0]:.2f}×" for name, theirs in times.items())
-            rows.append([title, " / ".join(f"{each:.1f}" for each in ours), ", ".join(peers)])
+            rows.append([title, " / ".join(f"{each:.2f}" for each in ours), ", ".join(peers)])
     print_table(["", "ms: mean / median / 99%", "times as fast as"], rows)
 
 

@@ -11,13 +11,13 @@ from pathlib import Path
 
 import numpy as np
 
-from benchmarks.interfaces.fixtures import CELLS_TRAINED, Fixtures
+from benchmarks.interfaces.fixtures import CELLS_TRAINED, FOLDER_IMAGES, Fixtures
 from benchmarks.results import Result
 
 Command = Sequence[object]
 
 _OFFRAMP = (sys.executable, "-m", "offramp")
-_FOLDER_IMAGES, _STARTS = 1000, 7
+_FEW_IMAGES, _STARTS, _ROUNDS = 20, 7, 3
 
 
 def _script(name: str, *arguments: object) -> Command:
@@ -44,33 +44,37 @@ def run_in_turn(
     return {name: float(np.median(each)) for name, each in laps.items()}
 
 
+def predicting(model: Path, folder: Path) -> Command:
+    return *_OFFRAMP, "predict", model, folder
+
+
 def _predictors(fixtures: Fixtures, model: Path, classes: int, folder: Path) -> dict[str, Command]:
     return {
-        "Offramp": (*_OFFRAMP, "predict", model, folder),
+        "Offramp": predicting(model, folder),
         "ORT FP32": _script("onnx_runtime", fixtures.peer(classes), folder),
         "OpenVINO INT8": _script("openvino", fixtures.openvino_peer(classes), folder),
     }
 
 
 def start_up(fixtures: Fixtures) -> Iterator[tuple[str, Result]]:
-    folder = fixtures.folder("caltech", fixtures.test.paths[:1])
+    folder = fixtures.caltech_folder(1)
     times = run_in_turn(_predictors(fixtures, fixtures.model, 102, folder), _STARTS, True)
     yield "process start to first label", {name: [each] for name, each in times.items()}
 
 
 def folders(fixtures: Fixtures) -> Iterator[tuple[str, Result]]:
     """Milliseconds an image, start-up included."""
-    caltech = fixtures.folder("caltech", fixtures.test.paths[:_FOLDER_IMAGES])
-    cells = fixtures.folder("cells", fixtures.cells[1].paths[: _FOLDER_IMAGES // 4])
+    cells = fixtures.folder("cells", fixtures.cells[1].paths[: FOLDER_IMAGES // 4])
     for title, model, classes, folder in (
-        ("Caltech-101 JPEGs", fixtures.model, 102, caltech),
+        ("Caltech-101 JPEGs", fixtures.model, 102, fixtures.caltech_folder(_FEW_IMAGES)),
+        ("Caltech-101 JPEGs", fixtures.model, 102, fixtures.caltech_folder()),
         ("solar-cell PNGs", fixtures.cells_model, 2, cells),
         ("12-megapixel JPEGs", fixtures.model, 102, fixtures.photos),
     ):
         commands, count = _predictors(fixtures, model, classes, folder), len([*folder.iterdir()])
         if folder == fixtures.photos:
             commands["OpenVINO INT8, reduced decoding"] = (*commands.pop("OpenVINO INT8"), "draft")
-        times = run_in_turn(commands)
+        times = run_in_turn(commands, _ROUNDS)
         yield f"the command on {count} {title}", {name: [x / count] for name, x in times.items()}
 
 
@@ -78,14 +82,13 @@ def exporting(fixtures: Fixtures) -> Iterator[tuple[str, Result]]:
     """The peer fits a head on the last layer. To change alpha, there is only a second export."""
     train, rest = fixtures.cells
     peer = _script("scikit_learn", fixtures.peer(2048), train)  # it has as many outputs as features
-    new = fixtures.folder("cells", rest.paths[: _FOLDER_IMAGES // 4])
+    new = fixtures.folder("cells", rest.paths[: FOLDER_IMAGES // 4])
     with tempfile.TemporaryDirectory() as scratch:
         out = Path(scratch, "model")
         export = (
             *_OFFRAMP,
             "export",
-            "--backbone",
-            fixtures.backbone,
+            *(f"--backbone={spec}" for spec in fixtures.backbones),
             "--data",
             train,
             "--out",

@@ -5,21 +5,21 @@ from collections.abc import Iterator
 import numpy as np
 
 import offramp
-from benchmarks.interfaces.fixtures import Fixtures
+from benchmarks.interfaces.commands import predicting, run_in_turn
+from benchmarks.interfaces.fixtures import FOLDER_IMAGES, Fixtures
 from benchmarks.peers import PEER_IMAGES, onnx_runtime, openvino_latency, race
 from benchmarks.results import Result
-from benchmarks.server import compare_speed, http_request, serving
-from offramp.images.reading import read_image
+from benchmarks.server import http_request, requests_a_second, serving
 from offramp_export.packing import pack
 
-_IMAGES, _CLIENTS, _SECONDS = 400, 16, 2.5
+_IMAGES, _CLIENTS, _SECONDS, _ROUNDS = 1000, 16, 4, 3
 
 
 def packed(fixtures: Fixtures) -> Iterator[tuple[str, Result]]:
-    images = [read_image(path, (224, 224)) for path in fixtures.test.paths[:_IMAGES]]
-    file = pack(fixtures.model, fixtures.work / "packed.onnx", "cpu")
-    classes = len(offramp.load(fixtures.model, "cpu").classes)
-    ours = onnx_runtime(file.read_bytes(), "Offramp")
+    model = offramp.load(fixtures.model, "cpu")
+    images = [model.recipe.read(path) for path in fixtures.test.paths[:_IMAGES]]
+    file, classes = pack(fixtures.model, fixtures.work / "packed.onnx", "cpu"), len(model.classes)
+    ours = onnx_runtime(file.read_bytes(), "Offramp") | {"the chain": model.predict}
     peers = onnx_runtime(fixtures.peer(classes).read_bytes(), "ORT FP32")
     peers["OpenVINO INT8"] = openvino_latency(fixtures.openvino_peer(classes))
     entrants = {name: (each, images) for name, each in ours.items()}
@@ -28,16 +28,15 @@ def packed(fixtures: Fixtures) -> Iterator[tuple[str, Result]]:
 
 
 def server(fixtures: Fixtures) -> Iterator[tuple[str, Result]]:
-    """The peers are the same server with the whole network."""
-    requests = [http_request(path.read_bytes()) for path in fixtures.test.paths[:_IMAGES]]
-    with (
-        serving(str(fixtures.model), []) as ours,
-        serving(str(fixtures.whole_model("fp32")), []) as fp32,
-        serving(str(fixtures.whole_model("int8")), []) as int8,
-    ):
-        servers = {"Offramp": ours, "ORT FP32": fp32, "ORT INT8": int8}
-        rates = compare_speed(servers, requests, 10**6, _CLIENTS, _SECONDS)
+    """Beside the command on a folder of the same files, start-up included."""
+    folder = fixtures.caltech_folder()
+    requests = [http_request(path.read_bytes()) for path in sorted(folder.iterdir())]
+    served, command = [], []
+    with serving(str(fixtures.model), []) as running:
+        for _ in range(_ROUNDS):
+            served.append(1000 / requests_a_second(running, requests, _CLIENTS, _SECONDS))
+            command += run_in_turn({"": predicting(fixtures.model, folder)}).values()
     yield (
         f"the server, {_CLIENTS} clients",
-        {name: [1000 / np.median(x)] for name, x in rates.items()},
+        {"Offramp": [np.median(served)], "the command": [np.median(command) / FOLDER_IMAGES]},
     )

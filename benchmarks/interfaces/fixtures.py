@@ -7,8 +7,7 @@ from pathlib import Path
 import numpy as np
 from PIL import Image
 
-from benchmarks import keep_head
-from benchmarks.backbones import backbone_file
+from benchmarks.backbones import backbone_specs
 from benchmarks.cases import Workshop
 from benchmarks.headline import CASES, measure
 from benchmarks.peers import network_graph, quantise_for_openvino
@@ -20,26 +19,19 @@ from offramp_calibrate.publishing import publishing
 from offramp_export import export
 from offramp_export.lanes.exits import Lane, whole
 
-CELLS_TRAINED = 600
+CELLS_TRAINED, FOLDER_IMAGES = 600, 1000
 _PHOTOS, _PHOTO_SIZE = 48, (4000, 3000)
 
 
 class Fixtures:
     def __init__(self, shop: Workshop) -> None:
         self.shop, self.work = shop, shop.work
-        self.backbone = backbone_file("resnet50", shop.work)
+        self.backbones = backbone_specs(CASES["pair"].backbone, shop.work)
 
     @cached_property
     def model(self) -> Path:
         """Of 102 classes: the headline's first."""
-        return self._made(
-            "resnet50-0", lambda _: measure(self.shop, "resnet50", CASES["resnet50"], 0)
-        )
-
-    @cached_property
-    def stock_model(self) -> Path:
-        """Of 1,000 classes."""
-        return self._made("keep-head-stock-0", lambda _: keep_head.measure(self.shop, "stock", 0))
+        return self._made("pair-0", lambda _: measure(self.shop, "pair", CASES["pair"], 0))
 
     @cached_property
     def test(self) -> Dataset:
@@ -55,19 +47,11 @@ class Fixtures:
     @cached_property
     def cells_model(self) -> Path:
         return self._made(
-            "cells", lambda out: export(self.backbone, self.cells[0], out, device="cpu")
-        )
-
-    def whole_model(self, precision: str) -> Path:
-        """The whole network with a head that is fitted as Offramp's are."""
-        train = self.model.with_suffix(".train.csv")
-        return self._made(
-            f"whole-{precision}",
-            lambda out: export(self.backbone, train, out, exits="last", precision=precision),
+            "cells", lambda out: export(self.backbones, self.cells[0], out, device="cpu")
         )
 
     def peer(self, classes: int, precision: str = "fp32") -> Path:
-        """The whole network with a linear head, as one ONNX file that takes pixels."""
+        """The whole ResNet-50 with a linear head, as one ONNX file that takes pixels."""
 
         def write(out: Path) -> None:
             with self.shop.open(CASES["resnet50"], 0, "resnet50") as (job, _):
@@ -80,6 +64,9 @@ class Fixtures:
         samples = [read_image(path, (224, 224)) for path in self.test.paths[:8]]
         saved = self.work / f"resnet50.224.{classes}.xml"
         return quantise_for_openvino(self.peer(classes).read_bytes(), samples, saved)
+
+    def caltech_folder(self, count: int = FOLDER_IMAGES) -> Path:
+        return self.folder("caltech", self.test.paths[:count])
 
     def folder(self, name: str, paths: Sequence[Path]) -> Path:
         def copy(out: Path) -> None:

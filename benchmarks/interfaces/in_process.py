@@ -14,12 +14,13 @@ from benchmarks.results import Result
 from offramp.devices.choosing import choose_device
 from offramp.images.decoding import batched
 from offramp.images.reading import read_image
+from offramp_export.backbones.preprocessing import USUAL_FRAMING
 
 _IMAGES = 600
 
 
 def _pixels(paths: Sequence[Path], count: int = _IMAGES) -> list[Pixels]:
-    return [read_image(path, (224, 224)) for path in paths[:count]]
+    return [read_image(path, (224, 224), USUAL_FRAMING) for path in paths[:count]]
 
 
 def predict(fixtures: Fixtures) -> Iterator[tuple[str, Result]]:
@@ -29,8 +30,6 @@ def predict(fixtures: Fixtures) -> Iterator[tuple[str, Result]]:
         (fixtures.model, caltech, every),
         (fixtures.model, caltech, 1),
         (fixtures.cells_model, _pixels(fixtures.cells[1].paths), every),
-        # The odd ones were not among its production images.
-        (fixtures.stock_model, _pixels(fixtures.test.paths[1::2], _IMAGES // 2), every),
     ):
         model = offramp.load(folder, "cpu", threads)
         count = len(model.classes)
