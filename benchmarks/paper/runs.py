@@ -109,7 +109,7 @@ def _chain(
 ) -> Classify:
     """The runtime's own loop over the real stages, short of a folder on disk."""
     executor = open_executor([serialised(graph) for graph in graphs], job.device)
-    stage = partial(SimpleNamespace, blends=False)
+    stage = partial(SimpleNamespace, blends=False, rejects=False, leans=())
     stages: list[Any] = [
         stage(from_image=restart, threshold=threshold)
         for restart, threshold in zip(restarts, [*thresholds, None], strict=True)
