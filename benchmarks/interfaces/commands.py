@@ -28,6 +28,7 @@ def run_in_turn(
     commands: Mapping[str, Command], rounds: int = 1, first_line: bool = False, **environment: str
 ) -> dict[str, float]:
     """The median milliseconds of each, to its end or to its first line of output."""
+    environment |= {"PYTHONDONTWRITEBYTECODE": ""}  # or every start compiles its libraries again
     laps: dict[str, list[float]] = {name: [] for name in commands}
     for name, command in [*commands.items()] * rounds:
         start = time.perf_counter()

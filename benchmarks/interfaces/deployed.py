@@ -31,7 +31,8 @@ def server(fixtures: Fixtures) -> Iterator[tuple[str, Result]]:
     """Beside the command on a folder of the same files, start-up included."""
     folder = fixtures.caltech_folder()
     requests = [http_request(path.read_bytes()) for path in sorted(folder.iterdir())]
-    served, command = [], []
+    served: list[float] = []
+    command: list[float] = []
     with serving(str(fixtures.model), []) as running:
         for _ in range(_ROUNDS):
             served.append(1000 / requests_a_second(running, requests, _CLIENTS, _SECONDS))

@@ -156,11 +156,13 @@ class Model:
     def _check_known_answer(self) -> None:
         image = known_image(self.recipe.size)
         for count in self._executor.buckets:
-            self._compare_with_known(self.every_stage([image] * count))
+            # Every other row differs, so that a kernel that mixes rows is caught too.
+            batch = [~image if row % 2 else image for row in range(count)]
+            self._compare_with_known(self.every_stage(batch))
 
     def _compare_with_known(self, outputs: Iterable[StageOutput]) -> None:
         for stage, output in zip(self.stages, outputs, strict=True):
-            error = np.sqrt(np.mean((output.scores - stage.known_scores) ** 2, axis=1)).max()
+            error = np.sqrt(np.mean((output.scores[::2] - stage.known_scores) ** 2, axis=1)).max()
             if not error <= stage.known_tolerance:
                 raise ModelError(
                     f"{stage_path(self.folder, stage.stage)} gives the wrong answer for its known "

@@ -158,6 +158,7 @@ def test_newer_operators_are_converted_down(opset, caplog):
     model = net.model(net.op("Flatten", net.op("ReduceMax", x, net.integers(2, 3))), opset=opset)
     backbone = from_onnx(model, "tiny")
     assert (backbone.model.opset_imports[""], caplog.messages) == (18, [])
+    assert not {"Sqrt", "Sum", "CastLike"} & {node.op_type for node in backbone.model.graph}
     image = np.random.default_rng(0).normal(size=(1, 3, 32, 32)).astype("f")
     assert checks.error(checks.run(backbone.model, image), checks.run(model, image)) < 1e-4
 

@@ -111,9 +111,10 @@ def test_only_an_image_of_another_size_is_resized(packed, tmp_path):
     def resizes(size):
         kernels = kernels_run(packed, known_image(size), tmp_path)
         results = [each["output_type_shape"] for each in kernels if each["op_name"] == "Resize"]
-        return results.count([{"uint8": [1, 96, 96, 3]}])
+        return [shape["uint8"][1:3] for (shape,) in results]
 
-    assert [resizes(size) for size in [(96, 96), (96, 97), (95, 96)]] == [0, 1, 1]
+    assert resizes((96, 96)) == []
+    assert resizes((95, 97)) == [[96, 97], [96, 96]]  # the height, and then the width
 
 
 @pytest.mark.parametrize(

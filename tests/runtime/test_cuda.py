@@ -237,6 +237,43 @@ def test_a_full_card_is_reported_as_that(model, pretend_gpu, caplog):
     assert not caplog.messages
 
 
+def test_an_allocation_in_a_capture_is_not_taken_for_a_full_card(model, pretend_gpu, monkeypatch):
+    def allocate(stage):
+        raise RuntimeError("Failed to allocate memory for requested buffer of size 9")
+
+    monkeypatch.setattr(BoundStage, "capture", allocate)
+    assert offramp.Model(model.folder, Device("cuda", 1, 2))._executor.slow_stages.keys() == {
+        0,
+        1,
+        2,
+    }
+
+
+def test_a_failed_load_holds_no_session(model, pretend_gpu, monkeypatch):
+    opened, pretend_gpu[3] = [], "out of memory"
+    monkeypatch.setattr(BoundStage, "capture", lambda stage: opened.append(weakref.ref(stage)))
+    with pytest.raises(DeviceError) as caught:
+        offramp.Model(model.folder, Device("cuda", 1, 2))
+    assert caught.value and [stage() for stage in opened] == [None, None]
+
+
+def test_a_dropped_model_is_freed_before_the_next_opens(half_model, device):
+    executor = BufferExecutor(paths_of(half_model), device, [1])
+    stage = weakref.ref(executor.chains[1][0])
+    gpu_workers().run(gc.collect)  # the thread has let go of its last piece of work
+    del executor
+    assert gpu_workers().open(stage) is None
+
+
+def test_a_kernel_that_mixes_rows_stops_the_load(model, pretend_gpu, monkeypatch):
+    run = BoundStage.run
+    monkeypatch.setattr(
+        BoundStage, "run", lambda self, rows, earlier: run(self, rows[::-1], earlier)
+    )
+    with pytest.raises(ModelError, match="in a batch of 2 "):
+        offramp.Model(model.folder, Device("cuda", 1, 2))
+
+
 def spoil_batches_of(size, monkeypatch):
     run = BoundStage.run
 

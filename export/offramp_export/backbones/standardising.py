@@ -29,7 +29,7 @@ def standardise(model: ir.Model, image: ImageInput) -> ir.Model:
             "from; Offramp quantises it where that pays."
         )
     deepest = name_of(max(model.graph.outputs, key=lambda output: len(nodes_behind([output]))))
-    model = in_usual_opset(model)
+    was_newer, model = opset_of(model) > OPSET, in_usual_opset(model)
     values = values_by_name(model.graph)
     free = typed(values[image.name], image.dtype, image.shape("batch", "height", "width"))
     model.graph.inputs.clear()
@@ -37,7 +37,8 @@ def standardise(model: ir.Model, image: ImageInput) -> ir.Model:
     model.graph.outputs.clear()
     model.graph.outputs.append(values[deepest])
     forget_shapes(model.graph)
-    model = with_outputs(_fold(model))
+    # The constants in a newer operator's definition are folded only the second time.
+    model = with_outputs(_fold(_fold(model) if was_newer else model))
     forget_shapes(model.graph)
     _drop_single_concats(model.graph)
     fuse(model.graph)

@@ -60,6 +60,7 @@ def open_session(
     settings |= {"use_tf32": "0"} if device.exact else {}
     session = _open(graph, options, PROVIDER, settings | {"fuse_conv_bias": "1"})
     # With a fused bias, a convolution that stayed channels first adds its output's old contents.
+    # Version 1.24 may leave it out of this list, and the known answer then stops the load.
     if any("Conv" in x.op_type and x.domain != _CHANNELS_LAST for x in _nodes(session, PROVIDER)):
         del session
         return _open(graph, options, PROVIDER, settings)

@@ -10,6 +10,7 @@ from concurrent.futures import Future
 from typing import Any
 
 import numpy as np
+import onnxruntime
 from numpy.typing import NDArray
 
 from offramp.devices.choosing import Device
@@ -29,6 +30,7 @@ from offramp.devices.sessions import Graph, Session, open_session, operators_on_
 from offramp.errors import first_line
 
 _PATIENCE = 8  # batches, so that a stage that an eighth of the images reach still runs full
+_SETTLING_RUNS = 4
 _DTYPES = {"tensor(uint8)": "uint8", "tensor(float16)": "float16", "tensor(float)": "float32"}
 
 
@@ -62,7 +64,14 @@ class BoundStage:
         self._bind_inputs()
         for output in session.get_outputs():
             self._binding.bind_ortvalue_output(output.name, buffers[output.name].tensor)
-        session.run_with_iobinding(self._binding)  # the first run plans, allocates and captures
+        # An arena may grow for some runs, and CUDA forbids allocating during a capture.
+        uncaptured = onnxruntime.RunOptions()
+        uncaptured.add_run_config_entry("gpu_graph_id", "-1")
+        for _ in range(_SETTLING_RUNS if captured else 1):
+            session.run_with_iobinding(self._binding, uncaptured)
+
+    def capture(self) -> None:
+        self._session.run_with_iobinding(self._binding)
 
     def run(self, rows: Sequence[Row], earlier: Sequence[Scores]) -> StageOutput:
         buffers, hand_over = self._buffers, self._buffers.get(NEXT_ACTIVATION)
@@ -92,7 +101,11 @@ class BufferExecutor:
         # Nothing else holds a session, so that the device's thread is the one to free them.
         self.chains: dict[int, list[BoundStage]] = {bucket: [] for bucket in self.buckets}
         self._workers.free_after(self, self.chains.clear)
-        self._workers.open(lambda: self._open(graphs))
+        try:
+            self._workers.open(lambda: self._open(graphs))
+        except Exception:
+            self._workers.run(self.chains.clear)  # now, so that a retry has the whole card
+            raise
 
     def upload(self, images: Sequence[NDArray[np.uint8]]) -> list[Row]:
         if len(images) == 1:  # the first stage copies it straight into its own input
@@ -131,14 +144,17 @@ class BufferExecutor:
                     shared[_slot(read_as, tensors[name])] = buffers[name]
             return stage
 
-        refusal = None
+        refusal = stage = None
         if self._device.kind == "cuda" and index not in self.slow_stages:
             try:
-                return bind(open_session(graph, self._device, batch=bucket, capture=True), True)
+                stage = bind(open_session(graph, self._device, batch=bucket, capture=True), True)
+                stage.capture()
+                return stage
             except Exception as error:  # any other fault that is not the capture's recurs below
-                if is_out_of_memory(error):
+                # An allocation that a capture forbids reads just like a full card.
+                if stage is None and is_out_of_memory(error):
                     raise
-                refusal = first_line(error)
+                refusal, stage = first_line(error), None
         session = open_session(graph, self._device, batch=bucket)
         if refusal:
             operators = ", ".join(operators_on_cpu(session))

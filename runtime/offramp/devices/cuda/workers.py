@@ -10,6 +10,7 @@ import re
 import threading
 import traceback
 import weakref
+from collections import deque
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
@@ -30,8 +31,9 @@ class Workers:
         self._device_thread = self._device.submit(threading.current_thread).result()
         self._uploads = ThreadPoolExecutor(1, "offramp-upload")
         self._opening = threading.RLock()
-        self._dropped: SimpleQueue[Callable[[], object]] = SimpleQueue()
-        threading.Thread(target=self._pass_on_dropped, name="offramp-free", daemon=True).start()
+        self._dropped: deque[Callable[[], object]] = deque()
+        self._calls_to_free: SimpleQueue[None] = SimpleQueue()
+        threading.Thread(target=self._pass_on_calls, name="offramp-free", daemon=True).start()
 
     def run(self, work: Callable[[], T]) -> T:
         if threading.current_thread() is self._device_thread:  # or it would wait for itself
@@ -39,7 +41,8 @@ class Workers:
         return self._device.submit(_explained, work).result()
 
     def open(self, work: Callable[[], T]) -> T:
-        """As `run`, for work that may capture a graph."""
+        """As `run`, for work that may capture a graph. Models that were dropped are freed first."""
+        self.run(self._free_dropped)
         return self.run(lambda: self._alone(work))
 
     def upload(self, work: Callable[[], T]) -> Future[T]:
@@ -47,17 +50,26 @@ class Workers:
 
     def free_after(self, owner: object, free: Callable[[], object]) -> None:
         """Call `free` on the device's thread once `owner` is gone."""
-        weakref.finalize(owner, self._dropped.put, free).atexit = False
+        weakref.finalize(owner, self._drop, free).atexit = False
 
     def _alone(self, work: Callable[[], T]) -> T:
         with self._opening:
             return work()
 
-    def _pass_on_dropped(self) -> None:
+    def _drop(self, free: Callable[[], object]) -> None:
         """A finaliser cannot submit work: it may interrupt a `submit` that holds the lock."""
+        self._dropped.append(free)
+        self._calls_to_free.put(None)
+
+    def _pass_on_calls(self) -> None:
         with suppress(RuntimeError):  # the interpreter is shutting down
             while True:
-                self._device.submit(self._dropped.get())
+                self._calls_to_free.get()
+                self._device.submit(self._free_dropped)
+
+    def _free_dropped(self) -> None:
+        while self._dropped:
+            self._dropped.popleft()()
 
 
 _by_process: dict[int, Workers] = {}  # a forked child does not inherit threads
