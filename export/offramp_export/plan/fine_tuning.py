@@ -1,4 +1,8 @@
-"""--fine-tune: train a backbone on half of the images, and keep the rest to test exits on."""
+"""--fine-tune: train a backbone on half of the images, and keep the rest to test exits on.
+
+It trains towards the labels alone. Training a small network towards a strong one's features too
+pays on only one data set of three, and the halved test takes that back: `benchmarks.distillation`.
+"""
 
 import logging
 from collections.abc import Iterable, Sequence

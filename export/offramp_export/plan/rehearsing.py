@@ -63,7 +63,7 @@ class Rehearsal:
             round((x + 1) * rate) > round(x * rate) for x in range(before, before + len(rows))
         ]
         scores, _, activation = self._executor.run(self._stages[stage], rows, earlier)
-        return StageOutput(scores, np.array(leaves, np.float32), activation)
+        return StageOutput(np.zeros_like(scores), np.array(leaves, np.float32), activation)
 
     def slowest_path(self, size: Size, device: Device) -> Steps:
         """A batch through every stage, with a step for each."""
