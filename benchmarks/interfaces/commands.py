@@ -17,7 +17,7 @@ from benchmarks.results import Result
 Command = Sequence[object]
 
 _OFFRAMP = (sys.executable, "-m", "offramp")
-_FEW_IMAGES, _STARTS, _ROUNDS = 20, 7, 3
+_FEW_IMAGES, _PICTURES, _STARTS, _ROUNDS = 20, 20, 7, 3
 
 
 def _script(name: str, *arguments: object) -> Command:
@@ -61,6 +61,14 @@ def start_up(fixtures: Fixtures) -> Iterator[tuple[str, Result]]:
     folder = fixtures.caltech_folder(1)
     times = run_in_turn(_predictors(fixtures, fixtures.model, 102, folder), _STARTS, True)
     yield "process start to first label", {name: [each] for name, each in times.items()}
+    # The time depends on the picture, since only the stages that it reaches are opened.
+    folders = [
+        fixtures.folder(f"picture{number}", [path])
+        for number, path in enumerate(fixtures.test.paths[:_PICTURES])
+    ]
+    laps = [run_in_turn(_predictors(fixtures, fixtures.model, 102, x), 1, True) for x in folders]
+    means = {name: [np.mean([each[name] for each in laps])] for name in times}
+    yield f"the same, as a mean over {_PICTURES} pictures", means
 
 
 def folders(fixtures: Fixtures) -> Iterator[tuple[str, Result]]:

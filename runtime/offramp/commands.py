@@ -6,7 +6,6 @@ import json
 import logging
 import sys
 from collections.abc import Callable
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -86,8 +85,7 @@ def predict_command(
     paths = list(find_images(inputs, include))
     if not paths:
         raise DataError(f"There are no images in {', '.join(inputs)}.")
-    # A GPU would open sessions for batch sizes that so few images never fill.
-    opened = Model(Path(model), replace(chosen, batch_size=min(chosen.batch_size, len(paths))))
+    opened = Model(Path(model), chosen, len(paths))
     top_k = min(top_k or 0, len(opened.classes))
     show = _print_json if as_json else _csv_printer(top_k) if as_csv else _print_text
     predictions = opened.predict_many(paths, top_k)

@@ -1,7 +1,7 @@
 """An exported model, opened for prediction."""
 
-import logging
 import os
+import sys
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from dataclasses import replace
@@ -14,18 +14,17 @@ import numpy as np
 from numpy.typing import NDArray
 
 from offramp.cascade import Answer, Batch, Cascade
+from offramp.checking import OpenedOnDemand, open_checked
 from offramp.devices.choosing import Device, choose_device
-from offramp.devices.executors import StageOutput, open_executor, run_every_stage
-from offramp.errors import ImageError, ModelError, OfframpError, UsageError
-from offramp.format.folder import read_folder, stage_path
-from offramp.format.metadata import known_image
+from offramp.devices.executors import Executor, StageOutput, run_every_stage
+from offramp.errors import ImageError, OfframpError, UsageError
+from offramp.format.folder import reading_folder
 from offramp.images.arrays import is_one_frame
 from offramp.images.decoding import Decoded, batched, collect, decode_all, workers
 from offramp.images.reading import ImageSource
 from offramp.predictions import Prediction, rejection_reason, softmax
 
-log = logging.getLogger(__name__)
-
+_BATCHES_AHEAD = 8  # for each core, so that none idles behind a batch with a hard image in it
 _UNBROKEN_WAITS = 8  # a stream's uploads overlap its runs only within a stretch
 _SHORT_STREAM = 128  # images; a longer one repays opening a second set of sessions
 
@@ -33,23 +32,21 @@ _SHORT_STREAM = 128  # images; a longer one repays opening a second set of sessi
 class Model:
     """A chain of stages. Many threads may call one model at once."""
 
-    def __init__(self, folder: Path, device: Device) -> None:
-        self.folder = folder.absolute()
-        self.stages, graphs = read_folder(folder)
-        self.classes = self.stages[0].classes
-        self.recipe = self.stages[0].preprocessing
-        self.device = device if self.stages[0].batchable else replace(device, batch_size=1)
-        self._process = os.getpid()
-        try:
-            self._executor = open_executor(graphs, self.device)
-        except OfframpError:
-            raise
-        except Exception as error:  # ONNX Runtime's errors share no narrower base
-            raise ModelError(f"ONNX Runtime cannot open {folder}: {error}") from error
-        self._cascade = Cascade(self._executor, self.stages, self.device.batch_size)
-        self._check_known_answer()
-        for index, cause in sorted(self._executor.slow_stages.items()):
-            log.warning("Stage %d runs without a CUDA graph, so slower: %s", index + 1, cause)
+    def __init__(self, folder: Path, device: Device, image_count: int | None = None) -> None:
+        """Given the `image_count` of the one job that it is for, it opens only what that needs."""
+        self.folder, self._process = folder.absolute(), os.getpid()
+        with reading_folder(folder) as contents:
+            self.stages = contents.stages
+            largest = (image_count or device.batch_size) if self.stages[0].batchable else 1
+            self.device = device = replace(device, batch_size=min(device.batch_size, largest))
+            self._shares_cores = device.kind == "cpu" and min(device.batch_size, device.threads) > 1
+            self._is_for_long_stream = self._shares_cores and (image_count or 0) > _SHORT_STREAM
+            if self._is_for_long_stream:
+                device = replace(device, threads=1)
+            opener = OpenedOnDemand if image_count and device.kind == "cpu" else open_checked
+            self._executor: Executor = opener(folder, contents, device)
+        self.classes, self.recipe = self.stages[0].classes, self.stages[0].preprocessing
+        self._cascade = Cascade(self._executor, self.stages, device.batch_size)
 
     def predict(self, image: ImageSource, top_k: int = 0, *, bgr: bool = False) -> Prediction:
         """Classify a path, bytes, a PIL image or an array. With `bgr`, arrays are as OpenCV's.
@@ -72,28 +69,30 @@ class Model:
     def predict_decoded(self, images: Iterable[Decoded], top_k: int = 0) -> Iterator[Prediction]:
         """As `predict_many`, for what `recipe.read` gave, which must not be cropped again."""
         decoded = iter(images)
-        if self.device.kind == "cpu" and min(self.device.batch_size, self.device.threads) > 1:
-            yield from self._in_order(islice(decoded, _SHORT_STREAM), top_k)
-            yield from self._side_by_side(decoded, top_k)
-        else:
-            yield from self._in_order(decoded, top_k)
+        if not self._is_for_long_stream:
+            first = islice(decoded, _SHORT_STREAM if self._shares_cores else None)
+            yield from self._in_order(first, top_k)
+        yield from self._side_by_side(decoded, top_k)
 
     def _side_by_side(self, decoded: Iterable[Decoded], top_k: int) -> Iterator[Prediction]:
         """Small stages keep cores busier with a batch for each than with a share of every batch."""
 
         def start(batch: list[Decoded]) -> Callable[[], list[Prediction]]:
-            return pool.submit(list, self._on_one_thread._in_order(batch, top_k)).result
+            model = self if self._is_for_long_stream else self._for_long_stream
+            return pool.submit(list, model._in_order(batch, top_k)).result
 
         threads = self.device.threads
         with workers(threads, "offramp-stream") as pool:
             batches = batched(decoded, self.device.batch_size)
-            yield from chain.from_iterable(collect(map(start, batches), ahead=2 * threads))
+            yield from chain.from_iterable(
+                collect(map(start, batches), ahead=_BATCHES_AHEAD * threads)
+            )
 
     @cached_property
-    def _on_one_thread(self) -> "Model":
+    def _for_long_stream(self) -> "Model":
         """Sessions take their thread count when they open. The folder may be another by now."""
         with suppress(OfframpError, OSError):
-            twin = Model(self.folder, replace(self.device, threads=1))
+            twin = Model(self.folder, self.device, sys.maxsize)
             if twin.stages == self.stages:
                 return twin
         return self
@@ -152,24 +151,6 @@ class Model:
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Model, (self.folder, self.device)  # another process opens its own sessions
-
-    def _check_known_answer(self) -> None:
-        image = known_image(self.recipe.size)
-        for count in self._executor.buckets:
-            # Every other row differs, so that a kernel that mixes rows is caught too.
-            batch = [~image if row % 2 else image for row in range(count)]
-            self._compare_with_known(self.every_stage(batch))
-
-    def _compare_with_known(self, outputs: Iterable[StageOutput]) -> None:
-        for stage, output in zip(self.stages, outputs, strict=True):
-            error = np.sqrt(np.mean((output.scores[::2] - stage.known_scores) ** 2, axis=1)).max()
-            if not error <= stage.known_tolerance:
-                raise ModelError(
-                    f"{stage_path(self.folder, stage.stage)} gives the wrong answer for its known "
-                    f"input on {self.device.kind}, in a batch of {len(output.scores)} (off by "
-                    f"{error:.3g}, allowed {stage.known_tolerance:.3g}). "
-                    "Try another ONNX Runtime version, or export with --precision fp32."
-                )
 
     def _refuse_after_fork(self) -> None:
         if os.getpid() != self._process:

@@ -184,14 +184,17 @@ def test_a_console_may_lack_the_letters_of_a_name(model, held_out_paths, tmp_pat
     assert name in output.decode()
 
 
-def test_one_picture_opens_one_batch_size(cli, model_folder, held_out_paths, monkeypatch):
-    sizes, open_executor = [], offramp.model.open_executor
+def test_predict_opens_no_larger_batch_than_it_has_images(
+    cli, model_folder, held_out_paths, monkeypatch
+):
+    sizes, opener = [], offramp.model.OpenedOnDemand
 
-    def noting(graphs, device):
+    def noting(folder, contents, device):
         sizes.append(device.batch_size)
-        return open_executor(graphs, device)
+        return opener(folder, contents, device)
 
-    monkeypatch.setattr(offramp.model, "open_executor", noting)
+    monkeypatch.setattr(offramp.model, "OpenedOnDemand", noting)
     for count in (1, 20):
-        assert cli("predict", model_folder, *held_out_paths[:count], "--batch-size", 16)[0] == 0
+        pictures = held_out_paths[:count]
+        assert cli("predict", model_folder, *pictures, "--batch-size=16", "--device=cpu")[0] == 0
     assert sizes == [1, 16]

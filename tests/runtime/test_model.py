@@ -17,6 +17,7 @@ from PIL import Image
 
 import offramp
 from offramp.cascade import Cascade
+from offramp.devices.choosing import Device
 from offramp.devices.executors import StageOutput
 from offramp.devices.threads import usable_cpus
 from offramp.errors import ImageError, ModelError, UsageError
@@ -308,7 +309,32 @@ def test_a_long_stream_keeps_its_order_and_its_model(model_copy, held_out_paths,
     if is_replaced:
         assert calibrate(model_copy, alpha=0.5)[0].share > model.stages[0].share
     assert [(p.label, p.exit) for p in model.predict_many(sources)] == expected
-    assert (model._on_one_thread is model) == is_replaced
+    assert (model._for_long_stream is model) == is_replaced
+
+
+def test_a_model_for_one_job_checks_each_stage_before_it_answers(model, model_copy, held_out_paths):
+    by_exit = {model.predict(path).exit: path for path in held_out_paths}
+    restamp(model_copy / "stage_3.onnx", known_scores=(3, 0, -3))
+    lazy = offramp.Model(model_copy, model.device, image_count=3)
+    for exit in (1, 2):
+        assert lazy.predict(by_exit[exit]) == model.predict(by_exit[exit])
+    for _ in range(2):
+        with pytest.raises(ModelError, match=r"stage_3\.onnx gives the wrong answer"):
+            lazy.predict(by_exit[3])
+
+
+def test_a_model_for_one_job_refuses_damaged_weights_at_once(model, model_copy):
+    flip_a_byte(model_copy / "weights.bin")
+    with pytest.raises(ModelError, match="altered"):
+        offramp.Model(model_copy, model.device, image_count=1)
+
+
+def test_a_model_for_a_long_job_gives_the_same_answers(model, held_out_paths):
+    sources, device = held_out_paths * 2, Device("cpu", 2, 8)
+    lazy = offramp.Model(model.folder, device, image_count=len(sources))
+    expected = [(p.label, p.exit) for p in map(model.predict, sources)]
+    assert [(p.label, p.exit) for p in lazy.predict_many(sources)] == expected
+    assert "_for_long_stream" not in vars(lazy)  # it needed no second set of sessions
 
 
 def test_a_loaded_model_does_not_depend_on_its_folder(model_copy, held_out_paths):

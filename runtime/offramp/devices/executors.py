@@ -12,7 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from offramp.devices.choosing import Device
-from offramp.devices.sessions import Graph, open_session
+from offramp.devices.sessions import Graph, Session, open_session
 
 IMAGE, ACTIVATION, EARLIER_SCORES = "image", "activation", "earlier_scores"
 SCORES, CONFIDENCE, NEXT_ACTIVATION = "scores", "confidence", "next_activation"
@@ -66,8 +66,16 @@ class CpuExecutor:
 
     def __init__(self, graphs: Sequence[Graph], device: Device) -> None:
         self.slow_stages: dict[int, str] = {}
-        self._sessions = [open_session(graph, device) for graph in graphs]
-        self._inputs = [[each.name for each in session.get_inputs()] for session in self._sessions]
+        self._device = device
+        self._sessions: list[Session] = []
+        self._inputs: list[list[str]] = []
+        for graph in graphs:
+            self.add(graph)
+
+    def add(self, graph: Graph) -> None:
+        """Open the next stage."""
+        self._sessions.append(open_session(graph, self._device))
+        self._inputs.append([each.name for each in self._sessions[-1].get_inputs()])
 
     def upload(self, images: Sequence[NDArray[np.uint8]]) -> Sequence[NDArray[np.uint8]]:
         return images

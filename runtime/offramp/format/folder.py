@@ -1,6 +1,9 @@
 """The model folder: which files it holds, and the check that they belong together."""
 
 import hashlib
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
 from pathlib import Path
 from typing import NamedTuple
 
@@ -35,14 +38,25 @@ class Contents(NamedTuple):
 
 def read_folder(folder: Path) -> Contents:
     """Everything but the calibration record, once it is known to be one whole, unaltered export."""
+    with reading_folder(folder) as contents:
+        return contents
+
+
+@contextmanager
+def reading_folder(folder: Path) -> Iterator[Contents]:
+    """The weights are hashed while the block runs, so they are known to be sound only after it."""
     stages, graphs = read_stages(folder)
     weights = _member(folder / WEIGHTS).read_bytes()
-    if hashlib.sha256(weights).hexdigest() != stages[0].weights_sha256:
-        raise ModelError(
-            f"{folder / WEIGHTS} is cut short, altered or from another export. "
-            "Copy the model again."
-        )
-    return Contents(tuple(stages), [StageGraph(graph, weights) for graph in graphs])
+    with ThreadPoolExecutor(1, "offramp-hash") as pool:
+        digest = pool.submit(hashlib.sha256, weights)
+        try:
+            yield Contents(tuple(stages), [StageGraph(graph, weights) for graph in graphs])
+        finally:  # damage is also the cause of whatever the block raised
+            if digest.result().hexdigest() != stages[0].weights_sha256:
+                raise ModelError(
+                    f"{folder / WEIGHTS} is cut short, altered or from another export. "
+                    "Copy the model again."
+                )
 
 
 def read_stages(folder: Path) -> tuple[list[StageInfo], list[bytes]]:
