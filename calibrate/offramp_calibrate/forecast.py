@@ -4,6 +4,8 @@ A search that could see which images an exit gets wrong would find the exit that
 the test would then count that same luck. So a forecast sees only an exit's margins, and how closely
 its scores follow the reference's over all images and classes. Curves that every candidate shares
 turn those into chances of a changed answer, a harm and a correction.
+
+It underrates blends across backbones. Crediting them gained on two data sets, and lost on a third.
 """
 
 import math

@@ -1,4 +1,7 @@
-"""Classifiers of pooled features, and their scores on images that they were not fitted on."""
+"""Classifiers of pooled features, and their scores on images that they were not fitted on.
+
+Heads get the images as they are, since flipped or zoomed copies let no more leave early.
+"""
 
 import math
 import warnings

@@ -25,6 +25,7 @@ def affine(graph: Builder, rows: ir.Value, weights: Floats, intercepts: Floats) 
 
 
 def margin(graph: Builder, scores: ir.Value) -> ir.Value:
+    """The best score less the next. A learned confidence lets no more images leave early."""
     best_two, _ = graph.ops(2, "TopK", scores, graph.integers(2))
     ranks = (graph.constant(rank, "int64") for rank in (0, 1))
     return graph.op("Sub", *(graph.op("Gather", best_two, rank, axis=1) for rank in ranks))

@@ -1,4 +1,8 @@
-"""From the tensor at a cut to one float32 vector an image, which is all that a head sees."""
+"""From the tensor at a cut to one float32 vector an image, which is all that a head sees.
+
+A head sees one cut. Several cuts at once helped on one data set of three, and second-order pooling
+on none of two.
+"""
 
 import math
 from collections.abc import Callable, Sequence

@@ -1,4 +1,7 @@
-"""Which exits are worth a look: cuts × input sizes × precisions."""
+"""Which exits are worth a look: cuts × input sizes × precisions.
+
+Skipping blocks, or a size between whole strides, loses more answers than it saves work.
+"""
 
 from offramp_export.backbones.backbone import Backbone
 from offramp_export.backbones.cuts import evenly_spaced
