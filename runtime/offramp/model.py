@@ -40,7 +40,8 @@ class Model:
             largest = (image_count or device.batch_size) if self.stages[0].batchable else 1
             self.device = device = replace(device, batch_size=min(device.batch_size, largest))
             self._shares_cores = device.kind == "cpu" and min(device.batch_size, device.threads) > 1
-            self._is_for_long_stream = self._shares_cores and (image_count or 0) > _SHORT_STREAM
+            has_batches = (image_count or 0) > device.batch_size
+            self._is_for_long_stream = self._shares_cores and has_batches
             if self._is_for_long_stream:
                 device = replace(device, threads=1)
             opener = OpenedOnDemand if image_count and device.kind == "cpu" else open_checked
