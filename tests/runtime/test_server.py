@@ -120,7 +120,7 @@ class Gates:
             self.reached.set()
             self.open[stage].wait(PATIENCE)
             output = run(stage, rows, *rest)
-            if any(np.array_equal(batch[index], self.poison) for batch, index in rows):
+            if any(np.array_equal(row, self.poison) for row in rows):
                 output.scores[:] = np.nan
             return output
 
