@@ -5,7 +5,7 @@ import graph_checks as checks
 import tiny
 from blocks import Net, from_onnx
 from offramp.errors import BackboneError, UsageError
-from offramp_export.backbones.cuts import evenly_spaced
+from offramp_export.backbones.cuts import evenly_spaced, named_after
 from offramp_export.lanes import naming
 from offramp_export.lanes.exits import Lane
 
@@ -50,6 +50,16 @@ def test_a_transformer_is_cut_between_its_blocks(batch):
     assert [cut.name for cut in tokens] == ["embedded", "one", "two", "normed"]
     assert {(cut.shape, cut.channel_axis) for cut in tokens} == {((17, 8), 2)}
     checks.assert_chain_equals_whole(checks.network(backbone))
+
+
+def test_a_cut_within_a_layer_is_named_as_a_part_of_it():
+    backbone = blocks.transformer(1)
+    _patches, embedded, one, two, normed = backbone.cuts
+    layers = {"embedding": embedded.tensor, "encoder": normed.tensor}
+    backbone.layers, backbone.cuts = layers, named_after(layers, [embedded, one, two, normed])
+    names = ["embedding", "encoder.part1", "encoder.part2", "encoder"]
+    assert [cut.name for cut in backbone.cuts] == names
+    assert backbone.cut("encoder.part2") == backbone.cut(two.tensor) == backbone.cuts[2]
 
 
 def test_channels_are_followed_where_all_axes_are_equal():

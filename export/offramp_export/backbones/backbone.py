@@ -4,7 +4,7 @@ import bisect
 import difflib
 import hashlib
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from functools import cache, cached_property, lru_cache
 from pathlib import Path
 from typing import NamedTuple
@@ -17,7 +17,7 @@ from offramp.devices import executors
 from offramp.errors import BackboneError, UsageError
 from offramp.images.framing import Framing
 from offramp_export.backbones.batching import with_any_batch
-from offramp_export.backbones.cuts import LAST, Cut, find_cuts
+from offramp_export.backbones.cuts import LAST, Cut, find_cuts, named_after
 from offramp_export.backbones.imported import Imported, Normalisation
 from offramp_export.backbones.scopes import layer_names
 from offramp_export.backbones.specs import is_named
@@ -86,9 +86,7 @@ class Backbone:
         freed = with_any_batch(model, image, size)
         model, batchable = freed or model, freed is not None
         model, stride = with_any_token_count(model, image, size) or (model, _USUAL_STRIDE)
-        first_names = {tensor: layer for layer, tensor in reversed(layers.items())}
-        cuts = find_cuts(model, image, size, 2 if batchable else 1)
-        cuts = [replace(cut, name=first_names.get(cut.tensor, cut.tensor)) for cut in cuts]
+        cuts = named_after(layers, find_cuts(model, image, size, 2 if batchable else 1))
         brought = imported.normalisation, imported.classes, imported.framing
         return cls(spec, model, image, size, stride, cuts, batchable, layers, *brought)
 
@@ -127,8 +125,8 @@ class Backbone:
     def cut(self, name: str) -> Cut:
         if name == LAST:
             return self.cuts[-1]
-        by_tensor = {cut.tensor: cut for cut in self.cuts}
-        if cut := by_tensor.get(self.layers.get(name) or name):
+        known = {key: cut for cut in self.cuts for key in (cut.name, cut.tensor)}
+        if cut := known.get(self.layers.get(name) or name):
             return cut
         if name in self.layers:
             problem = f"The network does not split at {name!r}: it lies inside a block or a head."

@@ -85,6 +85,24 @@ def find_cuts(model: ir.Model, image: ImageInput, size: Size, batch: int) -> lis
     ]
 
 
+def named_after(layers: Mapping[str, str | None], cuts: Sequence[Cut]) -> list[Cut]:
+    """Each cut takes the name of the first layer that ends in it.
+
+    One that lies within a layer, as after a transformer block's attention, is a part of that layer.
+    """
+    first_names = {tensor: layer for layer, tensor in reversed(layers.items())}
+    named: list[Cut] = []
+    within: list[Cut] = []
+    for cut in cuts:
+        if (layer := first_names.get(cut.tensor)) is None:
+            within.append(cut)
+            continue
+        named += [replace(x, name=f"{layer}.part{number}") for number, x in enumerate(within, 1)]
+        named.append(replace(cut, name=layer))
+        within = []
+    return [*named, *within]
+
+
 def evenly_spaced(cuts: Sequence[Cut], shares: Sequence[float]) -> list[Cut]:
     """The block ends nearest to some shares of the work, in order and without repeats."""
     ends = [cut for cut in cuts if cut.ends_block]
