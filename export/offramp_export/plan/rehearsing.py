@@ -30,7 +30,7 @@ from offramp_export.lanes.slicing import stretches
 from offramp_export.plan.costs import blank_ending, head_rows, saved
 from offramp_export.plan.job import Job
 
-_STREAM_IMAGES = 100
+_MOST_IMAGES, _BATCHES_AT_THE_END = 100, 20
 
 
 class Route(NamedTuple):
@@ -50,7 +50,7 @@ class Rehearsal:
     ) -> None:  # fmt: skip
         self._executor, self._stages = executor, stages
         self.patience, self.uploads_ahead = executor.patience, executor.uploads_ahead
-        self._restarts, self._arrived = restarts, [0] * len(stages)
+        self._restarts, self._arrived, self._last_share = restarts, [0] * len(stages), shares[-1]
         self._rates = np.divide(shares, np.cumsum(shares[::-1])[::-1].clip(1e-9))
 
     def upload(self, images: Sequence[NDArray[np.uint8]]) -> Sequence[Row]:
@@ -72,9 +72,13 @@ class Rehearsal:
         )
 
     def stream(self, size: Size, device: Device) -> tuple[Steps, int]:
-        """One step, and the number of images in it."""
+        """One step, and the number of images in it.
+
+        The last stage is the slowest, so the more images reach it, the fewer need be timed.
+        """
+        enough = round(_BATCHES_AT_THE_END * device.batch_size / max(self._last_share, 1e-9))
         count = (
-            max(_STREAM_IMAGES, self.patience * device.batch_size)
+            max(min(enough, _MOST_IMAGES), self.patience * device.batch_size)
             if self._stages[1:]
             else device.batch_size
         )
