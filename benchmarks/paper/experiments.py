@@ -78,10 +78,11 @@ TABLE_1 = Table(
     ],
 )
 
+# Without the L2 norm, LinearSVC converges too slowly on 102 classes to be measured.
 VARIANTS = [
     Run(case, rules=_THRESHOLDS, scaling=scaling, timed=False)
     for case in (_INCEPTION, _INCEPTION._replace(size=224, tested=15))
-    for scaling in ("standard-l2", "standard", "l2", "none")
+    for scaling in ("standard-l2", "l2")
 ]
 VARIANTS[0] = _SVM
 VARIANTS_PUBLISHED = [figures[0] for figures in (*_SVM_EXITS, *_SVM_CASCADES)]
@@ -91,9 +92,6 @@ def curves(each: int) -> list[Row]:
     """One point of each line in Figs. 3 and 4, which the paper gives in numbers only at 30."""
     case = _INCEPTION._replace(each=each)
     svm, second = Run(case, rules=_THRESHOLDS), "block8_5_ac"
-    default = Default("inception", CASES["inception"])
-    if each < 30:
-        default = Default(f"inception-{each}", default.case._replace(each=each, tested=10))
     return [
         *_singles("Linear SVM", svm, _SVM_EXITS),
         *(
@@ -104,7 +102,6 @@ def curves(each: int) -> list[Row]:
         if each < 30
         else Row(f"RF, {second}", Run(case, "random-forest"), "exit 2", (89.02, 38.85)),
         Row("The paper's cascade", svm, ADAPTIVE, _SVM_CASCADES[1]),
-        Row("Offramp's default method", default),
     ]
 
 

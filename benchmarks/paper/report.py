@@ -88,10 +88,7 @@ def _figures(results: Results) -> Iterator[str]:
     yield "## Figs. 3 and 4: InceptionResNetV2 with 2 to 30 images a class\n"
     yield "![Accuracy against images a class](figure-3.png)\n"
     yield "![Time against images a class](figure-4.png)\n"
-    yield (
-        "Crosses are the paper's accuracies at 30. Below 30, the default method is tested on up "
-        "to 10 images a class. Each cell is accuracy, ms and (splits).\n"
-    )
+    yield "Crosses are the paper's accuracies at 30. Each cell is accuracy, ms and (splits).\n"
     rows = [
         [line[0].label]
         + [
@@ -114,7 +111,7 @@ def _plot(results: Results, measure: str, label: str) -> Figure:
     axes = figure.subplots()
     for line in _lines():
         values = np.array([getattr(summarise(results, row), measure) for row in line])
-        is_cascade, known = line[0].cell in (ADAPTIVE, None), ~np.isnan(values)
+        is_cascade, known = line[0].cell == ADAPTIVE, ~np.isnan(values)
         (drawn,) = axes.plot(
             np.array(SIZES)[known],
             values[known],
