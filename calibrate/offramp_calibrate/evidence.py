@@ -45,14 +45,10 @@ class Outcomes:
     @classmethod
     def of(cls, scores: Floats, confidence: str | Floats, kept: int | None = None) -> "Outcomes":
         """`confidence` is a measure's name, or its values. Ties go to the first class."""
-        rows, rest, classes, best = np.arange(len(scores)), scores.astype(np.float32), [], []
-        for _ in range(min(kept or _KEPT_SCORES, scores.shape[1])):  # far quicker than a sort
-            classes.append(rest.argmax(axis=1))
-            best.append(rest[rows, classes[-1]])
-            rest[rows, classes[-1]] = -np.inf
-        ranked, remaining = np.column_stack(best), scores.shape[1] - len(best)
-        others = (np.einsum("ij->i", scores) - sum(best)) / max(1, remaining)
-        order = np.column_stack(classes).astype(np.int32)
+        order = _best_classes(scores, min(kept or _KEPT_SCORES, scores.shape[1]))
+        ranked = np.take_along_axis(scores, order, axis=1).astype(np.float32)
+        remaining = scores.shape[1] - order.shape[1]
+        others = (np.einsum("ij->i", scores) - np.einsum("ij->i", ranked)) / max(1, remaining)
         if isinstance(confidence, str):
             confidence = CONFIDENCES[confidence](scores, ranked)
         return cls(order, ranked, others, confidence)
@@ -149,3 +145,15 @@ def route(exits: Sequence[Outcomes], thresholds: Sequence[float]) -> tuple[Integ
 
 def shares(leaves: Integers, exits: int) -> Floats:
     return np.bincount(leaves, minlength=exits) / len(leaves)
+
+
+def _best_classes(scores: Floats, count: int) -> Integers:
+    """Images × `count`, best first."""
+    rest = scores.astype(np.float32)
+    if count > _KEPT_SCORES:
+        return np.argsort(-rest, axis=1, kind="stable")[:, :count].astype(np.int32)
+    rows, order = np.arange(len(scores)), np.empty((len(scores), count), np.int32)
+    for place in range(count):  # for a few, far quicker than a sort
+        order[:, place] = rest.argmax(axis=1)
+        rest[rows, order[:, place]] = -np.inf
+    return order

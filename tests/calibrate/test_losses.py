@@ -82,3 +82,12 @@ def test_labels_forgive_for_unlabelled_images_but_never_too_much(unlabelled_chan
     labels = np.where(np.arange(3000) < 300, truth, UNKNOWN)
     evidence = replace(evidence_of(truth, early, last), labels=labels)
     assert LossMeter(evidence).loss(OPEN).estimate == pytest.approx(expected, abs=2e-4)
+
+
+@pytest.mark.parametrize("kept", [2, 5, 40])
+def test_outcomes_rank_classes_alike_however_many_are_kept(kept):
+    scores = np.random.default_rng(0).integers(0, 9, (30, 40)).astype(np.float32)
+    outcomes = Outcomes.of(scores, "margin", kept)
+    for row, classes in zip(scores, outcomes.classes, strict=True):
+        assert classes.tolist() == sorted(range(40), key=lambda each: -row[each])[:kept]
+    np.testing.assert_allclose(outcomes.all_scores(40).sum(1), scores.sum(1), rtol=1e-5)

@@ -2,6 +2,7 @@
 
 import csv
 import logging
+from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -25,13 +26,16 @@ def holding_out(job: Job, share: float) -> Job:
     """Whole groups, about that share of each class. Added images change the choice little."""
     split, held = job.split, np.zeros(len(job.split.labels), bool)
     order = split.order(job.request.seed)
+    members = defaultdict(list)
+    for row, group in enumerate(split.groups):
+        members[group].append(row)
     for label in set(split.labels) - {UNKNOWN}:
         own = split.labels == label
-        groups = list(dict.fromkeys(split.groups[order[own[order]]]))
-        for group in groups[:-_LEAST_KEPT]:
-            members, lacking = split.groups == group, share * own.sum() - held[own].sum()
-            if np.count_nonzero(members & own) <= 2 * lacking:
-                held |= members
+        lacking = share * own.sum() - held[own].sum()
+        for group in list(dict.fromkeys(split.groups[order[own[order]]]))[:-_LEAST_KEPT]:
+            rows = members[group]
+            if not held[rows[0]] and (count := own[rows].sum()) <= 2 * lacking:
+                held[rows], lacking = True, lacking - count
     aside = split.take(np.flatnonzero(held & (split.labels != UNKNOWN))).pictures
     if not aside:
         raise DataError("No image can be set aside: they are too few, or all in a few groups.")
