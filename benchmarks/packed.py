@@ -12,6 +12,7 @@ from typing import Any
 
 import click
 import numpy as np
+import onnx
 from numpy.typing import NDArray
 from PIL import Image
 
@@ -159,8 +160,9 @@ def main(folder: Path, backbone: Path, data: str, most: int | None) -> None:
 
         places = {"packed": packed, "folder": folder, "backbone": backbone}
         sizes = {
-            name: sum(file.stat().st_size for file in (path.iterdir() if path.is_dir() else [path]))
-            for name, path in places.items()
+            "packed": packed.stat().st_size,
+            "folder": sum(file.stat().st_size for file in folder.iterdir()),
+            "backbone": onnx.load(backbone).ByteSize(),  # its weights may be in another file
         }
         report("size_mb", {name: size / 1e6 for name, size in sizes.items()})
 
