@@ -19,6 +19,7 @@ from offramp.devices.choosing import Device, choose_device
 from offramp.devices.executors import Executor, StageOutput, run_every_stage
 from offramp.errors import ImageError, OfframpError, UsageError
 from offramp.format.folder import reading_folder
+from offramp.format.metadata import known_image
 from offramp.images.arrays import is_one_frame
 from offramp.images.decoding import Decoded, batched, collect, decode_all, workers
 from offramp.images.reading import ImageSource
@@ -40,8 +41,9 @@ class Model:
             largest = (image_count or device.batch_size) if self.stages[0].batchable else 1
             self.device = device = replace(device, batch_size=min(device.batch_size, largest))
             self._shares_cores = device.kind == "cpu" and min(device.batch_size, device.threads) > 1
-            has_batches = (image_count or 0) > device.batch_size
-            self._is_for_long_stream = self._shares_cores and has_batches
+            too_few_for_every_core = min(_SHORT_STREAM, device.batch_size * (device.threads - 1))
+            is_long = (image_count or 0) > too_few_for_every_core
+            self._is_for_long_stream = self._shares_cores and is_long
             if self._is_for_long_stream:
                 device = replace(device, threads=1)
             opener = OpenedOnDemand if image_count and device.kind == "cpu" else open_checked
@@ -95,6 +97,8 @@ class Model:
         with suppress(OfframpError, OSError):
             twin = Model(self.folder, self.device, sys.maxsize)
             if twin.stages == self.stages:
+                # Every stage opens now, while a failure can still fall back on this model.
+                list(twin.every_stage([known_image(self.recipe.size)]))
                 return twin
         return self
 

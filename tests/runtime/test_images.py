@@ -176,6 +176,20 @@ def test_a_sliver_still_fits(fit, red_rows):
     assert (pixels == RED).all(axis=(1, 2)).sum() == red_rows
 
 
+@pytest.mark.parametrize("fit", ["squash", "crop", "pad"])
+@pytest.mark.parametrize("size", [(200_000, 1), (1, 200_000)])
+def test_a_sliver_is_never_enlarged_along_its_whole_length(fit, size, monkeypatch):
+    areas, resize = [], Image.Image.resize
+
+    def noting(image, wanted, *rest):
+        areas.append(wanted[0] * wanted[1])
+        return resize(image, wanted, *rest)
+
+    monkeypatch.setattr(Image.Image, "resize", noting)
+    pixels = read_image(Image.new("RGB", size, RED), (224, 224), Framing(fit, None, "fast"))
+    assert (pixels == RED).all(axis=2).any() and max(areas) <= 224 * 224 * 50
+
+
 def test_a_large_jpeg_is_decoded_at_a_smaller_scale(monkeypatch):
     monkeypatch.setattr(images, "render", lambda image, *_: image.size)
     assert read_image(encode(Image.new("RGB", (400, 320)), "JPEG"), (32, 32)) == (100, 80)

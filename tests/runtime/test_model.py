@@ -18,7 +18,7 @@ from PIL import Image
 import offramp
 from offramp.cascade import Cascade
 from offramp.devices.choosing import Device
-from offramp.devices.executors import StageOutput
+from offramp.devices.executors import CpuExecutor, StageOutput
 from offramp.devices.threads import usable_cpus
 from offramp.errors import ImageError, ModelError, UsageError
 from offramp.format.stage_files import read_stage, write_stage
@@ -310,6 +310,30 @@ def test_a_long_stream_keeps_its_order_and_its_model(model_copy, held_out_paths,
         assert calibrate(model_copy, alpha=0.5)[0].share > model.stages[0].share
     assert [(p.label, p.exit) for p in model.predict_many(sources)] == expected
     assert (model._for_long_stream is model) == is_replaced
+
+
+def test_a_long_stream_goes_on_if_a_second_copy_cannot_open(model, held_out_paths, monkeypatch):
+    loaded, sources = offramp.load(model.folder, "cpu", threads=2), held_out_paths * 2
+    expected = [(p.label, p.exit) for p in map(loaded.predict, sources)]
+    add = CpuExecutor.add
+
+    def add_only_the_first(executor, graph):
+        if executor._sessions:
+            raise MemoryError
+        add(executor, graph)
+
+    monkeypatch.setattr(CpuExecutor, "add", add_only_the_first)
+    assert [(p.label, p.exit) for p in loaded.predict_many(sources)] == expected
+    assert loaded._for_long_stream is loaded
+
+
+@pytest.mark.parametrize(
+    ("threads", "images", "a_batch_each"),
+    [(2, 8, False), (2, 9, True), (16, 9, False), (16, 121, True), (64, 129, True)],
+)
+def test_cores_take_a_batch_each_only_if_there_are_enough(model, threads, images, a_batch_each):
+    lazy = offramp.Model(model.folder, Device("cpu", threads, 8), image_count=images)
+    assert lazy._is_for_long_stream == a_batch_each
 
 
 def test_a_model_for_one_job_checks_each_stage_before_it_answers(model, model_copy, held_out_paths):

@@ -90,7 +90,7 @@ def named_after(layers: Mapping[str, str | None], cuts: Sequence[Cut]) -> list[C
 
     One that lies within a layer, as after a transformer block's attention, is a part of that layer.
     """
-    first_names = {tensor: layer for layer, tensor in reversed(layers.items())}
+    first_names = {tensor: layer for layer, tensor in reversed([*layers.items()])}
     named: list[Cut] = []
     within: list[Cut] = []
     for cut in cuts:

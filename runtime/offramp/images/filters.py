@@ -12,6 +12,7 @@ Box = tuple[float, float, float, float]  # left, top, right and bottom
 
 _HAS_SIMD_RESIZER = find_spec("cykooz_resizer") is not None  # it has no wheels for Linux on ARM
 _LONGEST_COPIED_SIDE = 2048  # copying a larger image out of Pillow undoes the gain
+_MOST_ADDED_PIXELS = 2**22  # by resizing the height first, which enlarges a wide sliver
 
 
 def resized(
@@ -24,6 +25,8 @@ def resized(
     if _HAS_SIMD_RESIZER and max(image.size) <= _LONGEST_COPIED_SIDE:
         return _with_simd(image, size, box)
     bicubic = Image.Resampling.BICUBIC
+    if image.width * (size[1] - image.height) > _MOST_ADDED_PIXELS:
+        return image.resize(size, bicubic, box)
     lower = image.resize((image.width, size[1]), bicubic, (0, top, image.width, bottom))
     return lower.resize(size, bicubic, (left, 0, right, size[1]))
 

@@ -14,7 +14,7 @@ _MOST_CUT_AWAY = 50  # times the input; a sliver that was resized whole could fi
 
 
 class Framing(NamedTuple):
-    """With a `crop_fraction`, it gives the very pixels of torchvision's Resize and CenterCrop."""
+    """A `crop_fraction` with a Pillow filter is exactly torchvision's Resize and CenterCrop."""
 
     fit: Fit = "squash"
     crop_fraction: float | None = None
