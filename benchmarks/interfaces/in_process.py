@@ -88,10 +88,10 @@ def limits(fixtures: Fixtures) -> Iterator[tuple[str, Result]]:
 
         return timed_run
 
-    hardest = [image for image in images if model.predict(image).exit == len(model.stages)]
+    # Every stage is made to run, since it may be that no test image reaches the last.
     peers = onnx_runtime(fixtures.peer(len(model.classes)).read_bytes(), "ORT FP32")
-    entrants = {"Offramp": model.predict, **peers}
-    times, _ = race({name: (each, hardest[:PEER_IMAGES]) for name, each in entrants.items()})
+    entrants = {"Offramp": lambda image: list(model.every_stage([image])), **peers}
+    times, _ = race({name: (each, images[:PEER_IMAGES]) for name, each in entrants.items()})
     yield "an image that takes every stage", {name: [each] for name, each in times.items()}
 
     executor: Any = model._executor
