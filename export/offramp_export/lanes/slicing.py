@@ -24,6 +24,7 @@ from offramp_export.graph.walking import array, name_of, nodes_behind, values_by
 from offramp_export.lanes.exits import Exit, Lane, from_image
 from offramp_export.lanes.pooling import POOLINGS
 from offramp_export.lanes.preparing import prepared
+from offramp_export.lanes.stem import group_stem_pixels
 from offramp_export.precision.network import Network
 
 
@@ -40,6 +41,7 @@ class Slice(Builder):
             image = input_value(IMAGE, np.uint8, [self._batch, *network.recipe.size, 3])
             self.inputs = [image]
             self.replace(network.backbone.image.name, prepared(self, image, network, size))
+            group_stem_pixels(self, self[network.backbone.image.name], size)
         else:
             name, dtype, _ = network.crossing(start)
             self.inputs = [input_value(ACTIVATION, dtype, self._shape_at(start))]
