@@ -115,13 +115,15 @@ def export_plan(
     return Exported(out, images, truth, reference, cascade(out, "cpu", 8)(images[:CHECKED_IMAGES]))
 
 
+def export_whole(spec: str, train: Path, device: str, work: Path) -> None:
+    for precision in ("fp32", "fp16"):
+        export(spec, train, work / precision, exits="last", precision=precision, device=device)
+
+
 def measure(
-    backbones: str, train: Path, test: Dataset, device: str, alpha: float, work: Path
+    specs: Sequence[str], train: Path, test: Dataset, device: str, alpha: float, work: Path
 ) -> Iterator[list[str]]:
-    """The table's rows for one set of backbones."""
-    specs, whole = backbones.split("+"), {name: work / name for name in ("fp32", "fp16")}
-    for precision, out in whole.items():
-        export(specs[-1], train, out, exits="last", precision=precision, device=device)
+    """The table's rows for one set of backbones, whose whole network is in `work` already."""
     plans = {
         size: export_plan(
             specs, train, test, Options(alpha=alpha, device=device, batch_size=size),
@@ -136,8 +138,8 @@ def measure(
         timed = timed or len(images)
         labels, own = run_alone(cascade(folder, device, size), images, timed)
         peer = partial(run_alone, images=images[:timed], timed=timed)
-        in_fp32, default = peer(default_session(whole["fp32"], device, size))
-        in_fp16, tuned = peer(cascade(whole["fp16"], device, size))
+        in_fp32, default = peer(default_session(work / "fp32", device, size))
+        in_fp16, tuned = peer(cascade(work / "fp16", device, size))
         accuracy, agreement = np.mean(labels == truth), np.mean(labels[:CHECKED_IMAGES] == on_cpu)
         checks = {
             "accuracy": accuracy >= reference - alpha,
@@ -168,12 +170,14 @@ def main(data: Path, backbones: Sequence[str], each: int, alpha: float, device: 
     start = time.perf_counter()
     try:
         choose_device(device)  # or the GPU tests would skip, and so pass
-        tests = subprocess.run([sys.executable, "-m", "pytest", "-q", GPU_TESTS], check=False)
         train, test = split(read_dataset(data, "fit"), each, seed=0)
-        for backbone in backbones:
-            with tempfile.TemporaryDirectory() as scratch:
-                listed = write_list(train, Path(scratch, "train.csv"))
-                rows += measure(backbone, listed, shuffled(test), device, alpha, Path(scratch))
+        with subprocess.Popen([sys.executable, "-m", "pytest", "-q", GPU_TESTS]) as tests:
+            for specs in (backbone.split("+") for backbone in backbones):
+                with tempfile.TemporaryDirectory() as scratch:
+                    listed = write_list(train, Path(scratch, "train.csv"))
+                    export_whole(specs[-1], listed, device, Path(scratch))
+                    tests.wait()  # from here on, times count
+                    rows += measure(specs, listed, shuffled(test), device, alpha, Path(scratch))
     except OfframpError as error:
         raise click.ClickException(str(error)) from error
     print_table(HEADER, rows)

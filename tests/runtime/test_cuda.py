@@ -21,6 +21,7 @@ from offramp.devices.cuda.availability import find_obstacle
 from offramp.devices.cuda.executor import BoundStage, BufferExecutor, buckets_for
 from offramp.devices.cuda.memory import Buffer, Memory, rows_of
 from offramp.devices.cuda.small_graphs import INT64, UINT8, small_graph
+from offramp.devices.cuda.uploads import start_upload
 from offramp.devices.cuda.workers import gpu_workers
 from offramp.devices.executors import CpuExecutor, run_every_stage
 from offramp.devices.profiles import chain
@@ -139,6 +140,12 @@ def test_an_array_that_is_not_contiguous_arrives_whole(device):
     np.testing.assert_array_equal(buffer.read(2), -values)
 
 
+def test_images_with_any_strides_are_uploaded_whole(device):
+    planes = np.arange(72, dtype=np.uint8).reshape(2, 3, 3, 4)
+    images = [each.transpose(1, 2, 0) for each in planes]
+    np.testing.assert_array_equal(start_upload(images, device.kind).result().numpy(), images)
+
+
 @pytest.mark.parametrize("count", [1, 2, 3, 5, 8])
 def test_every_bucket_gives_the_cpus_scores(executor, half_model, images, device, count):
     assert {stage.precision for stage in half_model.stages} == {"fp16"}
@@ -213,7 +220,7 @@ def pretend_gpu(monkeypatch):
     monkeypatch.setattr(executor_module, "open_session", open_on_cpu)
     monkeypatch.setattr(executor_module, "operators_on_cpu", lambda session: ["MaxPool"])
     monkeypatch.setattr(executor_module, "Memory", lambda device: Memory(CPU))
-    monkeypatch.setattr(executor_module, "to_device", lambda array, kind: array)
+    monkeypatch.setattr(executor_module, "start_upload", lambda x, kind: start_upload(x, "cpu"))
     return refusals
 
 
@@ -342,13 +349,13 @@ def test_no_upload_starts_while_a_graph_may_be_captured():
     assert workers.open(lambda: workers.open(lambda: "nested")) == "nested"
 
 
-def test_the_next_batch_is_uploaded_before_this_one_runs(executor, half_model, images, monkeypatch):
+def test_two_batches_are_on_their_way_while_one_runs(executor, half_model, images, monkeypatch):
     calls, upload, run = [], executor.upload, executor.run
     monkeypatch.setattr(executor, "upload", lambda x: calls.append("upload") or upload(x))
     monkeypatch.setattr(executor, "run", lambda *x: calls.append("run") or run(*x))
     stages = [structs.replace(stage, threshold=-1.0) for stage in half_model.stages]
-    list(Cascade(executor, stages, 8).run(map(dict, batched(enumerate(images[:24]), 8))))
-    assert calls == ["upload", "upload", "run", "upload", "run", "run"]
+    list(Cascade(executor, stages, 8).run(map(dict, batched(enumerate(images[:32]), 8))))
+    assert calls == ["upload", "upload", "upload", "run", "upload", "run", "run", "run"]
 
 
 @pytest.mark.parametrize(("stage_count", "kept"), [(2, False), (3, True)])

@@ -11,6 +11,8 @@ from offramp.devices.cuda import availability
 from offramp.devices.sessions import open_session
 from offramp.errors import DeviceError, UsageError
 
+NHWC = "com.ms.internal.nhwc"
+
 
 @pytest.fixture(autouse=True)
 def cpu_wheel(monkeypatch, tmp_path):
@@ -121,12 +123,15 @@ def test_an_old_card_is_told_which_wheel_to_take(gpu_wheel, monkeypatch):
         choose_device("cuda")
 
 
-@pytest.mark.parametrize(("domain", "fused"), [("com.ms.internal.nhwc", "1"), ("", None)])
-def test_biases_are_fused_only_if_every_convolution_is_channels_last(
-    gpu, monkeypatch, domain, fused
+@pytest.mark.parametrize(
+    ("domain", "batch", "fused"),
+    [(NHWC, 8, "1"), ("", 8, None), (NHWC, 4, None), (NHWC, None, None)],
+)
+def test_biases_are_fused_only_for_full_batches_with_every_convolution_channels_last(
+    gpu, monkeypatch, domain, batch, fused
 ):
     convolution = SimpleNamespace(op_type="Conv", domain=domain)
     monkeypatch.setattr(sessions, "_open", lambda graph, options, provider, settings: settings)
     monkeypatch.setattr(sessions, "_nodes", lambda session, provider: [convolution])
-    settings = open_session(b"", Device("cuda", 1, 1))
+    settings = open_session(b"", Device("cuda", 1, 8), batch=batch)
     assert (settings["prefer_nhwc"], settings.get("fuse_conv_bias")) == ("1", fused)

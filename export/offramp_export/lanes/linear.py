@@ -16,7 +16,8 @@ def scaled(graph: Builder, features: ir.Value, scaling: Scaling) -> ir.Value:
 
 
 def unit_length(graph: Builder, rows: ir.Value) -> ir.Value:
-    length = graph.op("ReduceL2", rows, graph.integers(1))
+    # Not ReduceL2, whose CUDA kernel takes half a millisecond for a batch of long rows.
+    length = graph.op("Sqrt", graph.op("ReduceSumSquare", rows, graph.integers(1)))
     return graph.op("Div", rows, graph.op("Max", length, graph.constant(1e-6)))
 
 

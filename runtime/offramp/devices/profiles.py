@@ -143,12 +143,12 @@ def time_lanes(
 
 
 def _time_upload(image_size: tuple[int, int], device: Device) -> float:
-    from offramp.devices.cuda.executor import start_upload
+    from offramp.devices.cuda.uploads import start_upload
 
     images = [known_image(image_size)] * device.batch_size
 
     def steps() -> Iterator[object]:
-        yield start_upload(images, device).result()
+        yield start_upload(images, device.kind).result()
 
     return time_steps([steps], seconds=0.1)[0][0]
 

@@ -58,6 +58,10 @@ def open_session(
     options.add_session_config_entry("session.record_ep_graph_assignment_info", "1")
     settings = _CUDA_OPTIONS | {"enable_cuda_graph": str(int(capture))}
     settings |= {"use_tf32": "0"} if device.exact else {}
+    # A fused bias saves a quarter of a large batch's time, but cuDNN then compiles kernels for each
+    # shape, which takes seconds. Only full batches come often enough to repay that.
+    if batch != device.batch_size:
+        return _open(graph, options, PROVIDER, settings)
     session = _open(graph, options, PROVIDER, settings | {"fuse_conv_bias": "1"})
     # With a fused bias, a convolution that stayed channels first adds its output's old contents.
     # Version 1.24 may leave it out of this list, and the known answer then stops the load.

@@ -14,7 +14,8 @@ import onnxruntime
 from numpy.typing import NDArray
 
 from offramp.devices.choosing import Device
-from offramp.devices.cuda.memory import Buffer, Memory, Row, Tensor, rows_of, to_device
+from offramp.devices.cuda.memory import Buffer, Memory, Row, rows_of
+from offramp.devices.cuda.uploads import BATCHES_AHEAD, start_upload
 from offramp.devices.cuda.workers import gpu_workers, is_out_of_memory
 from offramp.devices.executors import (
     ACTIVATION,
@@ -45,10 +46,6 @@ def _slot(name: str, tensor: Any) -> Slot:
 def buckets_for(batch_size: int) -> list[int]:
     """A full batch, its half and its eighth, and one image. Each has its own weights and arena."""
     return sorted({1, *(-(-batch_size // part) for part in (1, 2, 8))})
-
-
-def start_upload(images: Sequence[NDArray[np.uint8]], device: Device) -> Future[Tensor]:
-    return gpu_workers().upload(lambda: to_device(np.stack(images), device.kind))
 
 
 class BoundStage:
@@ -96,7 +93,9 @@ class BufferExecutor:
     def __init__(self, graphs: Sequence[Graph], device: Device, buckets: Sequence[int]) -> None:
         self.buckets, self._device, self._workers = sorted(buckets), device, gpu_workers()
         # Where images come one at a time, as from a camera, no answer waits for the next image.
-        self.patience, self.uploads_ahead = (_PATIENCE, 1) if max(buckets) > 1 else (1, 0)
+        self.patience, self.uploads_ahead = (
+            (_PATIENCE, BATCHES_AHEAD) if max(buckets) > 1 else (1, 0)
+        )
         self.slow_stages: dict[int, str] = {}
         # Nothing else holds a session, so that the device's thread is the one to free them.
         self.chains: dict[int, list[BoundStage]] = {bucket: [] for bucket in self.buckets}
@@ -110,7 +109,7 @@ class BufferExecutor:
     def upload(self, images: Sequence[NDArray[np.uint8]]) -> list[Row]:
         if len(images) == 1:  # the first stage copies it straight into its own input
             return rows_of(images[0][np.newaxis], 1)
-        return rows_of(start_upload(images, self._device), len(images))
+        return rows_of(start_upload(images, self._device.kind), len(images))
 
     def run(self, stage: int, rows: Sequence[Row], earlier: Sequence[Scores]) -> StageOutput:
         for row in rows:

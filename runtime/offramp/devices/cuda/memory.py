@@ -17,7 +17,7 @@ import onnxruntime
 from numpy.typing import DTypeLike, NDArray
 
 from offramp.devices.choosing import Device
-from offramp.devices.cuda.small_graphs import INT64, OUTPUT, UINT8, small_graph
+from offramp.devices.cuda.small_graphs import INT64, OUTPUT, SEND, UINT8, small_graph
 from offramp.devices.sessions import open_session
 
 Tensor: TypeAlias = Any  # onnxruntime.OrtValue
@@ -67,8 +67,7 @@ class Memory:
         self._without_waiting = onnxruntime.RunOptions()
         self._without_waiting.add_run_config_entry("disable_synchronize_execution_providers", "1")
         # Left to itself, ONNX Runtime would send the row numbers up first, and wait for that too.
-        send = "MemcpyFromHost" if device.kind == "cuda" else "Identity"
-        nodes = [(send, ["rows"], "sent"), ("Gather", ["source", "sent"], OUTPUT)]
+        nodes = [(SEND[device.kind], ["rows"], "sent"), ("Gather", ["source", "sent"], OUTPUT)]
         self._gathers: dict[type[np.integer], Any] = {}
         for word, element_type in ((np.uint8, UINT8), (np.int64, INT64)):
             graph = small_graph(nodes, {"source": element_type, "rows": INT64}, element_type)

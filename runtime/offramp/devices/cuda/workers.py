@@ -2,7 +2,7 @@
 
 ONNX Runtime keeps CUDA graphs by thread, and a capture fails if another thread uses the GPU
 meanwhile. So one thread opens, runs and frees every session. A second only uploads images, and
-waits while the first opens anything.
+waits while the first opens anything. Two more prepare uploads, and never touch the GPU.
 """
 
 import os
@@ -30,6 +30,7 @@ class Workers:
         self._device = ThreadPoolExecutor(1, "offramp-device")
         self._device_thread = self._device.submit(threading.current_thread).result()
         self._uploads = ThreadPoolExecutor(1, "offramp-upload")
+        self._host = ThreadPoolExecutor(2, "offramp-host")
         self._opening = threading.RLock()
         self._dropped: deque[Callable[[], object]] = deque()
         self._calls_to_free: SimpleQueue[None] = SimpleQueue()
@@ -47,6 +48,9 @@ class Workers:
 
     def upload(self, work: Callable[[], T]) -> Future[T]:
         return self._uploads.submit(_explained, lambda: self._alone(work))
+
+    def on_host(self, work: Callable[[], T]) -> Future[T]:
+        return self._host.submit(work)
 
     def free_after(self, owner: object, free: Callable[[], object]) -> None:
         """Call `free` on the device's thread once `owner` is gone."""
