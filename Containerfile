@@ -1,10 +1,10 @@
 # The server alone, with no TensorFlow and no model. docs/inspection.md shows how to run it.
-FROM python:3.13-slim AS build
+FROM python:3.14-slim AS build
 COPY . /source
 RUN python -m venv /offramp \
     && /offramp/bin/pip install --no-cache-dir --constraint /source/constraints.txt '/source[cpu,serve]'
 
-FROM python:3.13-slim
+FROM python:3.14-slim
 COPY --from=build /offramp /offramp
 USER nobody
 EXPOSE 8000

@@ -1,4 +1,5 @@
-PYTHON ?= python3
+# ONNX Runtime and TensorFlow have no builds for a later Python than this one yet.
+PYTHON ?= python$(shell cat .python-version)
 # cpu or cuda. Delete .venv when you change it: the two ONNX Runtime wheels overwrite each other.
 RUNTIME ?= cpu
 DEMO := build/solar-cells
@@ -53,16 +54,18 @@ peers: dev
 dev: $(BIN)/uv
 	@$(INSTALL) --editable '.[$(RUNTIME),export,tensorflow,serve,ray]' --group test --group lint
 
-# Record the versions in .venv, which should have the torch extra, as the tested ones. TensorFlow asks
-# for another h5py on each Python, and Transformers for older tokenizers than KerasHub would get.
+# Record the versions in .venv, which should have the torch extra, as the tested ones. Left out are
+# PyTorch's CUDA libraries, and tokenizers, which Transformers wants older than KerasHub would get.
 pins:
-	$(BIN)/uv pip freeze --quiet --python $(BIN)/python --exclude-editable --exclude h5py --exclude tokenizers --exclude pip --exclude setuptools > constraints.txt
+	$(BIN)/uv pip freeze --quiet --python $(BIN)/python --exclude-editable \
+		| grep -Ev '^(nvidia-|cuda-|(triton|tokenizers|pip|setuptools)==)' > constraints.txt
 
 $(DEMO): | $(BIN)/uv
 	@$(INSTALL) --editable '.[$(RUNTIME),export]' --group demo
 	$(BIN)/python -m benchmarks.demo $@.part && mv $@.part $@
 
 $(BIN)/uv:
-	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "Set PYTHON to Python 3.11 or newer.")'
+	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 14))' \
+		|| { echo 'Offramp needs Python 3.14. Install it, or set PYTHON to its path.' >&2; exit 1; }
 	$(PYTHON) -m venv .venv
 	$(BIN)/python -m pip install --quiet --constraint constraints.txt uv

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 import click
 
@@ -17,8 +17,6 @@ from offramp_export.backbones.preprocessing import USUAL_FRAMING
 from offramp_export.options import Options
 from offramp_export.pipeline import open_job
 from offramp_export.plan.job import Job
-
-Command = TypeVar("Command", bound=Callable[..., Any])
 
 
 class Case(NamedTuple):
@@ -66,7 +64,7 @@ class Workshop:
         return read_dataset(folder, "fit")
 
 
-def workshop_options(command: Command) -> Command:
+def workshop_options[Command: Callable[..., Any]](command: Command) -> Command:
     folder = click.Path(exists=True, file_okay=False)
     for option in (
         click.option("--work", type=Path, default=Path("build/benchmarks"), help="For all output."),

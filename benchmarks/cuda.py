@@ -13,6 +13,7 @@ import tempfile
 import time
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
+from itertools import batched
 from pathlib import Path
 from typing import NamedTuple
 
@@ -30,7 +31,6 @@ from offramp.devices.executors import IMAGE, SCORES
 from offramp.devices.timing import time_steps
 from offramp.errors import OfframpError
 from offramp.format.folder import read_stages, stage_path
-from offramp.images.decoding import batched
 from offramp.terminal import print_table
 from offramp_calibrate.publishing import publishing
 from offramp_calibrate.samples import class_numbers

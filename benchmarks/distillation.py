@@ -61,13 +61,13 @@ class Images:
     labels: Integers
 
     @classmethod
-    def of(cls, dataset: Dataset) -> "Images":
+    def of(cls, dataset: Dataset) -> Images:
         recipe = Recipe(_SIDE, _SIDE, (0,), (1,))  # only its size matters here
         pixels = torch.from_numpy(np.stack([recipe.read(path) for path in dataset.paths]))
         labels = np.unique(dataset.labels, return_inverse=True)[1]
         return cls(pixels.permute(0, 3, 1, 2), labels)
 
-    def take(self, rows: Mask) -> "Images":
+    def take(self, rows: Mask) -> Images:
         return Images(self.pixels[rows], self.labels[rows])
 
     @property
@@ -200,7 +200,7 @@ class Answers(NamedTuple):
     losses: Integers  # 1 for a harm, −1 for a correction
 
     @classmethod
-    def of(cls, scores: Floats, reference: Integers, labels: Integers) -> "Answers":
+    def of(cls, scores: Floats, reference: Integers, labels: Integers) -> Answers:
         ranked, answers = np.sort(scores), scores.argmax(axis=1)
         losses = 1 * (reference == labels) - (answers == labels)
         return cls(macro_accuracy(labels, answers), ranked[:, -1] - ranked[:, -2], losses)

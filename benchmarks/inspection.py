@@ -6,6 +6,7 @@ recall. An audit gets 300 of the other cells, as many of them defective as in tr
 
 import logging
 from collections.abc import Callable, Sequence
+from itertools import batched
 from pathlib import Path
 from typing import Any
 
@@ -22,7 +23,6 @@ from benchmarks.results import Result
 from benchmarks.solar_cells import solar_cells
 from benchmarks.splits import split, write_list
 from offramp.auditing import audit, sight
-from offramp.images.decoding import batched
 from offramp.terminal import print_table
 from offramp_calibrate.evaluation import macro_accuracy
 from offramp_calibrate.evidence import Floats, Mask

@@ -55,12 +55,11 @@ def check_it_works(python, backbone_file, train, out):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("version", ["3.11", "3.12", "3.13", "3.14"])
-def test_make_installs_on_every_python(version, backbone_file, train, tmp_path):
-    if not (found := shutil.which(f"python{version}")):
-        pytest.skip(f"needs python{version}")
+def test_the_pinned_versions_work(backbone_file, train, tmp_path):
     extras = ".[cpu,export,tensorflow,serve,ray]"
-    python = environment(tmp_path / "env", found, "--constraint", "constraints.txt", extras)
+    python = environment(
+        tmp_path / "env", sys.executable, "--constraint", "constraints.txt", extras
+    )
     subprocess.run([python, "-c", "import offramp_export.backbones.keras_source"], check=True)
     check_it_works(python, backbone_file, train, tmp_path / "model")
 

@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Iterator, Sequence
+from itertools import batched
 from pathlib import Path
 from typing import Any
 
@@ -12,7 +13,6 @@ from benchmarks.interfaces.fixtures import Fixtures
 from benchmarks.peers import PEER_IMAGES, Pixels, onnx_runtime, openvino_latency, race, race_laps
 from benchmarks.results import Result
 from offramp.devices.choosing import choose_device
-from offramp.images.decoding import batched
 from offramp.images.reading import read_image
 from offramp_export.backbones.preprocessing import USUAL_FRAMING
 

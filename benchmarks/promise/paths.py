@@ -45,7 +45,7 @@ class Draw:
     def at_random(
         cls, population: Population, alpha: float, images: int, random: np.random.Generator,
         weights: Floats | None = None,
-    ) -> "Draw":  # fmt: skip
+    ) -> Draw:  # fmt: skip
         weights = np.ones(len(population.labels)) if weights is None else weights
         rows = random.choice(len(weights), images, p=weights / weights.sum())
         labels = population.labels[rows]

@@ -40,7 +40,7 @@ def read_population(path: Path, backbones: Sequence[str]) -> Population:
         used = {_named(name, names) for name in backbones} or set(names)
         lanes, step = list(zip(names, sizes, precisions, strict=True)), np.float32(file["step"])
         numbers = (file[name].tolist() for name in ("depth", "reach", "toll"))
-        exits = map(Candidate, lanes, *numbers)
+        exits = map(Candidate, lanes, *numbers, strict=True)
         scores = {
             exit: each * step
             for exit, each, name in zip(exits, file["scores"], names, strict=True)

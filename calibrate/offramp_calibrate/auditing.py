@@ -3,6 +3,7 @@
 import logging
 import os
 from collections.abc import Sequence
+from itertools import batched
 from typing import Any
 
 import numpy as np
@@ -12,7 +13,7 @@ from offramp.cascade import stages_to_run
 from offramp.data.walking import find_images
 from offramp.errors import DataError, ImageError
 from offramp.format.metadata import Usual
-from offramp.images.decoding import batched, decode_all
+from offramp.images.decoding import decode_all
 from offramp.model import Model
 from offramp.progress import track
 from offramp_calibrate.evidence import Evidence, Integers, route, shares

@@ -5,7 +5,7 @@ import math
 import os
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from itertools import compress
+from itertools import batched, compress
 from typing import Any
 
 import numpy as np
@@ -15,7 +15,7 @@ from offramp.data.datasets import Dataset, read_dataset
 from offramp.errors import DataError, ImageError, ModelError
 from offramp.format.folder import CALIBRATION
 from offramp.format.metadata import Floor, StageInfo
-from offramp.images.decoding import batched, decode_all
+from offramp.images.decoding import decode_all
 from offramp.model import Model, load
 from offramp.progress import track
 from offramp_calibrate.evidence import UNKNOWN, Floats, Integers, Outcomes, shares

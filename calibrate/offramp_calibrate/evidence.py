@@ -43,7 +43,7 @@ class Outcomes:
     confidence: Floats
 
     @classmethod
-    def of(cls, scores: Floats, confidence: str | Floats, kept: int | None = None) -> "Outcomes":
+    def of(cls, scores: Floats, confidence: str | Floats, kept: int | None = None) -> Outcomes:
         """`confidence` is a measure's name, or its values. Ties go to the first class."""
         order = _best_classes(scores, min(kept or _KEPT_SCORES, scores.shape[1]))
         ranked = np.take_along_axis(scores, order, axis=1).astype(np.float32)
@@ -54,7 +54,7 @@ class Outcomes:
         return cls(order, ranked, others, confidence)
 
     @classmethod
-    def certain(cls, answers: Integers) -> "Outcomes":
+    def certain(cls, answers: Integers) -> Outcomes:
         """Those of an exit that gives these answers, and no scores to speak of."""
         ones = np.ones(len(answers))
         return cls(answers[:, np.newaxis], ones[:, np.newaxis], 0 * ones, ones)
@@ -73,11 +73,11 @@ class Outcomes:
         np.put_along_axis(scores, self.classes, self.scores, axis=1)
         return scores
 
-    def take(self, rows: Mask) -> "Outcomes":
+    def take(self, rows: Mask) -> Outcomes:
         return Outcomes(*(array[rows] for array in self._arrays()))
 
     @classmethod
-    def join(cls, parts: Sequence["Outcomes"]) -> "Outcomes":
+    def join(cls, parts: Sequence[Outcomes]) -> Outcomes:
         return cls(*map(np.concatenate, zip(*(part._arrays() for part in parts), strict=True)))
 
     def _arrays(self) -> list[NDArray[Any]]:
@@ -124,7 +124,7 @@ class Evidence:
     @classmethod
     def of_reference(
         cls, labels: Integers, groups: Integers, scores: Floats, mimics_classifier: bool = False
-    ) -> "Evidence":
+    ) -> Evidence:
         """Some images, with the reference as their only exit."""
         outcomes = Outcomes.of(scores, "margin")
         return cls(labels, groups, outcomes.answers, [outcomes], True, mimics_classifier)

@@ -28,8 +28,8 @@ class Tally(NamedTuple):
     variance: Floats | float
 
     @classmethod
-    def of(cls, weights: Floats) -> "Tally":
-        return cls(weights.sum(), weights @ weights)
+    def of(cls, weights: Floats) -> Tally:
+        return cls(float(weights.sum()), float(weights @ weights))
 
     def quantile(self, level: float) -> Floats:
         """Of the gamma distribution with this mean and variance."""
@@ -150,7 +150,7 @@ class LossMeter:
 
     def _accuracies_over(self, rows: Mask) -> list[_Accuracy]:
         votes = self.votes(rows)
-        overall = _Accuracy(votes / votes.sum(), 1 / votes.sum())
+        overall = _Accuracy(votes / votes.sum(), 1 / float(votes.sum()))
         if self._evidence.mimics_classifier:  # its promise is about the share of changed answers
             return [overall]
         sizes = self.class_sizes(rows)

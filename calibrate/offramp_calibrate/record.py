@@ -48,7 +48,7 @@ class Record:
         np.savez_compressed(folder / CALIBRATION, export_id=export_id, **arrays)
 
     @classmethod
-    def load(cls, folder: Path, stage: StageInfo) -> "Record":
+    def load(cls, folder: Path, stage: StageInfo) -> Record:
         path = folder / CALIBRATION
         try:
             with np.load(path, allow_pickle=False) as arrays:

@@ -39,7 +39,7 @@ class Picture:
     groups: frozenset[bytes] = frozenset()  # digests; several if its copies were in several
 
     @classmethod
-    def of(cls, path: Path, pixels: NDArray[np.uint8], label: str | None = None) -> "Picture":
+    def of(cls, path: Path, pixels: NDArray[np.uint8], label: str | None = None) -> Picture:
         grey = Image.fromarray(pixels).convert("L")
         commonest = sum(sorted(grey.histogram())[-_FLAT_TONES:])
         is_flat = commonest > _FLAT_SHARE * grey.width * grey.height

@@ -21,7 +21,7 @@ class Scaling(NamedTuple):
     squares: bool = False
 
     @classmethod
-    def of(cls, features: Floats, name: str = SCALINGS[0]) -> "Scaling":
+    def of(cls, features: Floats, name: str = SCALINGS[0]) -> Scaling:
         ones = np.ones_like(features[0])
         if name == LINEAR:
             averages = features * np.abs(features)

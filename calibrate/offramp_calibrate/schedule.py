@@ -22,7 +22,7 @@ class Curve(NamedTuple):
     intercept: float
 
     @classmethod
-    def fit(cls, features: Floats, outcomes: Mask) -> "Curve":
+    def fit(cls, features: Floats, outcomes: Mask) -> Curve:
         """One row of each outcome is added at the origin, so that any sample has a curve."""
         features = np.vstack([features, np.zeros((2, features.shape[1]))])
         model = LogisticRegression(C=_WEAK_PRIOR, solver="newton-cholesky")
@@ -67,8 +67,8 @@ def spend(gates: Sequence[Gate], budgets: Floats) -> tuple[Floats, list[Mask]]:
     for m, (margins, order, prices) in enumerate(gates, 1):
         here = np.broadcast_to(~left, (len(budgets), len(margins)))
         running = np.cumsum(here.take(order, axis=1) * prices[order], axis=1)
-        allowed = budgets * m / len(gates) - spent
-        affordable = list(map(np.searchsorted, running, allowed.astype(running.dtype)))
+        allowed = (budgets * m / len(gates) - spent).astype(running.dtype)
+        affordable = list(map(np.searchsorted, running, allowed, strict=True))
         first_to_stay = np.append(margins[order], margins.dtype.type(0))[affordable].clip(0)
         leaving = here & (margins > first_to_stay[:, np.newaxis])
         thresholds[:, m - 1], left = first_to_stay, left | leaving

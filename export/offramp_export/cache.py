@@ -37,7 +37,7 @@ class Cache:
         self.root = root
         self.checked: set[Path] = set()
 
-    def entry(self, *key: object) -> "Entry":
+    def entry(self, *key: object) -> Entry:
         folder = self.root / f"{digest_of(*key)}{_ENTRY_SUFFIX}"
         with self.naming_the_disk():
             folder.mkdir(exist_ok=True)

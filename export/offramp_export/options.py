@@ -48,8 +48,8 @@ CHOICES: dict[str, Sequence[str]] = {
     "scaling": SCALINGS,
     "preprocess": list(PRESETS),
     "channel_order": ["rgb", "bgr"],
-    "fit": get_args(Fit),
-    "interpolation": get_args(Interpolation),
+    "fit": get_args(Fit.__value__),
+    "interpolation": get_args(Interpolation.__value__),
 }
 
 

@@ -40,7 +40,7 @@ def looks_of(pixels: NDArray[np.uint8]) -> tuple[float, ...]:
     return float(green.mean()), contrast, float(edges / (contrast + 1))
 
 
-def sight(model: Model, images: list[NDArray[np.uint8]]) -> Iterator[Sighting]:
+def sight(model: Model, images: Sequence[NDArray[np.uint8]]) -> Iterator[Sighting]:
     """Take a batch of decoded images through every stage."""
     outputs = zip(model.every_stage(images), model.stages, strict=True)
     decided = [leaned(output.scores, output.confidence, stage.leans) for output, stage in outputs]

@@ -3,14 +3,13 @@
 import time
 from collections.abc import Sequence
 from functools import partial
-from itertools import cycle, islice
+from itertools import batched, cycle, islice
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from offramp.devices.timing import time_steps
-from offramp.images.decoding import batched
 from offramp.model import Model
 
 

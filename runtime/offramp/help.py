@@ -1,11 +1,11 @@
 """The layout of `--help`: examples first, and then the options under headings."""
 
 from collections.abc import Callable, Sequence
-from typing import Any, TypeVar
+from typing import Any
 
 import click
 
-Function = TypeVar("Function", bound=Callable[..., Any])
+type Function = Callable[..., Any]
 
 EVERYDAY = "Everyday options"
 

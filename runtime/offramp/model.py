@@ -2,11 +2,11 @@
 
 import os
 import sys
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from functools import cached_property
-from itertools import chain, islice
+from itertools import batched, chain, islice
 from pathlib import Path
 from typing import Any
 
@@ -21,7 +21,7 @@ from offramp.errors import ImageError, OfframpError, UsageError
 from offramp.format.folder import reading_folder
 from offramp.format.metadata import known_image
 from offramp.images.arrays import is_one_frame
-from offramp.images.decoding import Decoded, batched, collect, decode_all, workers
+from offramp.images.decoding import Decoded, collect, decode_all, workers
 from offramp.images.reading import ImageSource
 from offramp.predictions import Prediction, rejection_reason, softmax
 
@@ -80,7 +80,7 @@ class Model:
     def _side_by_side(self, decoded: Iterable[Decoded], top_k: int) -> Iterator[Prediction]:
         """Small stages keep cores busier with a batch for each than with a share of every batch."""
 
-        def start(batch: list[Decoded]) -> Callable[[], list[Prediction]]:
+        def start(batch: Iterable[Decoded]) -> Callable[[], list[Prediction]]:
             model = self if self._is_for_long_stream else self._for_long_stream
             return pool.submit(list, model._in_order(batch, top_k)).result
 
@@ -92,7 +92,7 @@ class Model:
             )
 
     @cached_property
-    def _for_long_stream(self) -> "Model":
+    def _for_long_stream(self) -> Model:
         """Sessions take their thread count when they open. The folder may be another by now."""
         with suppress(OfframpError, OSError):
             twin = Model(self.folder, self.device, sys.maxsize)
@@ -149,7 +149,7 @@ class Model:
             return Prediction(exit=answer.stage + 1, top_k=ranked, reason=reason)
         return Prediction(self.classes[best], float(probabilities[best]), answer.stage + 1, ranked)
 
-    def every_stage(self, images: list[NDArray[np.uint8]]) -> Iterator[StageOutput]:
+    def every_stage(self, images: Sequence[NDArray[np.uint8]]) -> Iterator[StageOutput]:
         """Each stage's output for one batch of decoded images, with none leaving early."""
         self._refuse_after_fork()
         return run_every_stage(self._executor, [stage.from_image for stage in self.stages], images)

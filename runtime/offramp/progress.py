@@ -4,16 +4,13 @@ import logging
 import sys
 import time
 from collections.abc import Iterable, Iterator
-from typing import TypeVar
-
-T = TypeVar("T")
 
 log = logging.getLogger(__name__)
 
 _SECONDS_A_LINE = 15
 
 
-def track(items: Iterable[T], title: str, total: int) -> Iterator[T]:
+def track[T](items: Iterable[T], title: str, total: int) -> Iterator[T]:
     """Yield `items` under a bar or, where standard error is a log, with a line now and then."""
     if not sys.stderr.isatty():
         due = time.monotonic() + _SECONDS_A_LINE

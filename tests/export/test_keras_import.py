@@ -388,3 +388,21 @@ def test_tensorflow_is_kept_off_the_gpu(monkeypatch):
     monkeypatch.delenv("TF_FORCE_GPU_ALLOW_GROWTH")
     importlib.reload(sys.modules["offramp_export.backbones.keras_source"])
     assert (hidden, os.environ["TF_FORCE_GPU_ALLOW_GROWTH"]) == ([([], "GPU")], "true")
+
+
+def test_a_layer_norm_as_earlier_keras_spelt_it_is_fused_too(tmp_path):
+    """SavedModels keep the operators of the Keras that wrote them."""
+
+    class EarlierNorm(layers.LayerNormalization):
+        def call(self, x):
+            mean, variance = keras.ops.moments(x, [-1], keepdims=True)
+            factor = keras.ops.rsqrt(variance + self.epsilon) * self.gamma
+            return x * factor + (-mean * factor + self.beta)
+
+    images = keras.Input((16, 16, 3))
+    tokens = layers.Reshape((16, 8))(layers.Conv2D(8, 4, strides=4)(images))
+    model = randomised(keras.Model(images, layers.Dense(4)(EarlierNorm()(tokens))))
+    model.export(tmp_path / "saved", verbose=False)
+    backbone, given = load_backbone(tmp_path / "saved"), pictures(16, 16)
+    assert_close(checks.run(backbone.model, given)[0], model(given))
+    assert checks.operators(backbone.model)["LayerNormalization"] == 1

@@ -130,9 +130,11 @@ def check_in(model, packed, images, tmp_path):
 
 
 def test_the_oldest_runtime(check_in, tmp_path):
-    if sys.version_info >= (3, 13):
-        pytest.skip(f"ONNX Runtime {OLDEST_RUNTIME} has no wheel for this Python")
-    run(sys.executable, "-m", "venv", tmp_path / "old")
+    """It has no wheel for a later Python than 3.12."""
+    run(
+        tool("micromamba"), "create", "-qy", "-p", tmp_path / "old",
+        "-c", "conda-forge", "python=3.12", "pip",
+    )  # fmt: skip
     python = tmp_path / "old/bin/python"
     run(python, "-m", "pip", "install", "--no-deps", f"onnxruntime=={OLDEST_RUNTIME}", "numpy<2")
     assert check_in(python)[1] == OLDEST_RUNTIME
@@ -152,12 +154,12 @@ def arm_python(tmp_path_factory):
     system, site = root / "system", root / "site"
     run(
         tool("micromamba"), "create", "-qy", "-p", system, "--platform", "linux-aarch64",
-        "-c", "conda-forge", "python=3.11", "sysroot_linux-aarch64=2.28", "libstdcxx",
+        "-c", "conda-forge", "python=3.14", "sysroot_linux-aarch64=2.28", "libstdcxx",
     )  # fmt: skip
     run(sys.executable, "-m", "venv", root / "installer")
     run(
         root / "installer/bin/pip", "install", "--target", site, "--no-deps", "--no-compile",
-        "--platform", "manylinux_2_28_aarch64", "--python-version", "3.11", "onnxruntime", "numpy",
+        "--platform", "manylinux_2_28_aarch64", "--python-version", "3.14", "onnxruntime", "numpy",
     )  # fmt: skip
     # QEMU looks for files here first. ONNX Runtime crashes on an x86 host's list of processors.
     sysroot = system / "aarch64-conda-linux-gnu/sysroot"
@@ -166,7 +168,7 @@ def arm_python(tmp_path_factory):
     return (
         "-L", sysroot,
         "-E", f"LD_LIBRARY_PATH={system / 'lib'}", "-E", f"PYTHONPATH={site}",
-        system / "bin/python3.11",
+        system / "bin/python3.14",
     )  # fmt: skip
 
 

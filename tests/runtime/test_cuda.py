@@ -5,6 +5,7 @@ import threading
 import weakref
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
+from itertools import batched
 
 import numpy as np
 import onnx
@@ -28,7 +29,6 @@ from offramp.devices.profiles import chain
 from offramp.devices.sessions import open_session, operators_on_cpu
 from offramp.errors import DeviceError, ModelError
 from offramp.format.folder import stage_path
-from offramp.images.decoding import batched
 from offramp.images.reading import read_image
 from offramp_export import export
 from offramp_export.write import folder as folder_module

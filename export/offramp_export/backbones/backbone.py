@@ -68,7 +68,7 @@ class Backbone:
     _geometries: dict[Size, Geometry | None] = field(default_factory=dict)
 
     @classmethod
-    def of(cls, imported: Imported, spec: str, input_size: Size | None = None) -> "Backbone":
+    def of(cls, imported: Imported, spec: str, input_size: Size | None = None) -> Backbone:
         """The graph is used up: it is changed in place, to spare a copy of its weights."""
         model = imported.model
         layers = imported.layers or layer_names(model.graph)

@@ -122,6 +122,7 @@ _FUSIONS: list[tuple[Pattern, Fusion]] = [
         ("Add", ("Mul", "x", _FACTOR), ("Add", ("Mul", ("Neg", _mean("x")), _FACTOR), "bias")),
         _layer_norm,
     ),
+    (("Add", ("Mul", _CENTRED, _FACTOR), "bias"), _layer_norm),  # from Keras 3.16
     (("Reshape", ("MatMul", ("Reshape", "x", _FLAT), "weights"), _RESTORED), _dense_on_tokens),
     (("Add", ("Reshape", ("MatMul", "x", "weights"), "shape"), "bias"), _bias_before_heads),
     (("Einsum", "left", "right"), _einsum),

@@ -31,7 +31,7 @@ class Imported(NamedTuple):
     framing: Framing | None = None  # with which that was tested
 
     @classmethod
-    def of(cls, proto: onnx.ModelProto) -> "Imported":
+    def of(cls, proto: onnx.ModelProto) -> Imported:
         """Of any ONNX model. One that `save` wrote brings the rest back."""
         model = ir.from_proto(proto)
         notes = (model.metadata_props.get(_PREFIX + name, "null") for name in cls._fields[1:])

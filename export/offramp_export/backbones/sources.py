@@ -43,7 +43,7 @@ DEFAULT_BACKBONES = (
 """Chosen as docs/benchmarks.md describes. Their weights are under the Apache 2.0 licence."""
 
 _NO_GPU = {"CUDA_VISIBLE_DEVICES": "-1"}
-_CONVERSION = 1  # raise it when a source converts the same spec differently
+_CONVERSION = 2  # raise it when a source converts the same spec differently
 
 
 class Source(NamedTuple):

@@ -13,7 +13,7 @@ class InMemory(str):
     network: Any
 
     @classmethod
-    def of(cls, network: Any) -> "InMemory":
+    def of(cls, network: Any) -> InMemory:
         spec = cls(type(network).__name__)
         spec.network = network
         return spec

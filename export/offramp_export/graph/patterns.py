@@ -1,14 +1,13 @@
 """Recognise a small expression of nodes."""
 
 from collections.abc import Iterator, Sequence
-from typing import TypeAlias
 
 import numpy as np
 import onnx_ir as ir
 
 from offramp_export.graph.walking import array, producer
 
-Pattern: TypeAlias = str | float | tuple["Pattern", ...]
+type Pattern = str | float | tuple[Pattern, ...]
 """A name, which stands for one value throughout; a number; or an operator and its first inputs."""
 
 Found = dict[str, ir.Value]

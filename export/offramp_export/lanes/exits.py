@@ -21,7 +21,7 @@ class Lane:
     precision: str = "fp32"
 
     @classmethod
-    def native(cls, backbone: Backbone, precision: str = "fp32") -> "Lane":
+    def native(cls, backbone: Backbone, precision: str = "fp32") -> Lane:
         return cls(backbone, backbone.size, precision)
 
     @property
@@ -75,7 +75,7 @@ class Exit:
         """Whether its output is class scores already, so that it needs no head."""
         return self.cut.is_flat
 
-    def in_precision(self, precision: str) -> "Exit":
+    def in_precision(self, precision: str) -> Exit:
         return replace(self, lane=replace(self.lane, precision=precision))
 
     def __str__(self) -> str:

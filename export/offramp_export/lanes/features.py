@@ -3,11 +3,11 @@
 import math
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
+from itertools import batched
 
 import numpy as np
 
 from offramp.errors import BackboneError
-from offramp.images.decoding import batched
 from offramp.progress import track
 from offramp_calibrate.evidence import Floats
 from offramp_calibrate.samples import Picture

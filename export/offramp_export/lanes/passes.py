@@ -3,6 +3,7 @@
 import logging
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
+from itertools import batched
 from typing import Any
 
 import numpy as np
@@ -14,7 +15,7 @@ from offramp.devices.choosing import Device
 from offramp.devices.cuda.availability import find_obstacle
 from offramp.devices.executors import IMAGE
 from offramp.devices.sessions import open_session
-from offramp.images.decoding import batched, collect, workers
+from offramp.images.decoding import collect, workers
 from offramp_calibrate.samples import Picture
 from offramp_export.graph.walking import serialised
 from offramp_export.lanes.pixels import Pixels, PixelStore

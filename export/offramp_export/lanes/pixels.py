@@ -39,7 +39,7 @@ class PixelStore:
 
     def again(
         self, pictures: Sequence[Picture], recipe: Recipe
-    ) -> tuple["PixelStore", list[Picture]]:
+    ) -> tuple[PixelStore, list[Picture]]:
         """A store of the same pictures at a larger size, in the same file."""
         store, found = copy.copy(self), []
         store.size, store._recipe = recipe.size, recipe

@@ -62,7 +62,7 @@ class FittedPlan:
     choice: Choice
 
     @classmethod
-    def of(cls, job: Job, choice: Choice) -> "FittedPlan":
+    def of(cls, job: Job, choice: Choice) -> FittedPlan:
         """Its heads are fitted on every labelled image."""
 
         def fit(exit: Exit) -> Head | None:

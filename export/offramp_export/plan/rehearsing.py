@@ -5,6 +5,7 @@ The heads have seen every image at hand, so on those a chain would look too fast
 
 from collections.abc import Iterator, Sequence
 from functools import partial
+from itertools import batched
 from types import SimpleNamespace
 from typing import Any, NamedTuple
 
@@ -23,7 +24,6 @@ from offramp.devices.executors import (
 )
 from offramp.devices.timing import Steps
 from offramp.format.metadata import known_image
-from offramp.images.decoding import batched
 from offramp_export.graph.image_input import Size
 from offramp_export.lanes.exits import Exit, from_image
 from offramp_export.lanes.slicing import stretches
@@ -37,7 +37,7 @@ class Route(NamedTuple):
     exits: Sequence[Exit]
     shares: Sequence[float]  # of the images that leave at each
 
-    def on(self, executor: Executor, stages: Sequence[int]) -> "Rehearsal":
+    def on(self, executor: Executor, stages: Sequence[int]) -> Rehearsal:
         return Rehearsal(executor, stages, from_image(self.exits), self.shares)
 
 

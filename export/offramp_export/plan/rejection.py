@@ -42,7 +42,7 @@ def with_rejection(plan: FittedPlan, share: float) -> FittedPlan:
 
 
 def _vetted(plan: FittedPlan, measures: list[Familiarity], judged: list[Exit]) -> FittedPlan:
-    stages = zip(plan.stages, map(Vetting, measures, judged), strict=True)
+    stages = zip(plan.stages, map(Vetting, measures, judged, strict=True), strict=True)
     return replace(plan, stages=[stage._replace(vetting=vetting) for stage, vetting in stages])
 
 

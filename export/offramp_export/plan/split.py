@@ -41,7 +41,7 @@ class Split:
     are_altered: bool = False  # whether the images are largely copies that were made for training
 
     @classmethod
-    def unrelated(cls, pictures: Sequence[Picture], labels: Integers) -> "Split":
+    def unrelated(cls, pictures: Sequence[Picture], labels: Integers) -> Split:
         return cls(pictures, labels, np.arange(len(labels)), labels, np.zeros(len(labels), bool))
 
     @property
@@ -74,7 +74,7 @@ class Split:
         folds = deal_folds(self.labels, self.groups, 2, seed)
         return np.pad(folds == 0, (0, len(self.labels) - len(folds)))
 
-    def after_tuning_on(self, rows: Mask) -> "Split":
+    def after_tuning_on(self, rows: Mask) -> Split:
         return replace(self, tuned_on=np.isin(self.groups, self.groups[rows]))
 
     def order(self, seed: int) -> Integers:
@@ -82,7 +82,7 @@ class Split:
         keys = [hashlib.sha256(b"%d %s" % (seed, each.hash)).digest() for each in self.pictures]
         return np.argsort(np.array(keys))
 
-    def sample(self, most: int, seed: int) -> "Split":
+    def sample(self, most: int, seed: int) -> Split:
         """About `most` labelled images, as even over the classes as can be, and as many others.
 
         It holds every smaller sample, and changes little when images are added.
@@ -96,7 +96,7 @@ class Split:
         each = max(4, labelled[most]) if len(labelled) > most else len(labels)
         return self.take(np.flatnonzero(ranks < np.where(labels == UNKNOWN, most, each)))
 
-    def take(self, rows: Integers) -> "Split":
+    def take(self, rows: Integers) -> Split:
         pictures, labels = [self.pictures[row] for row in rows], self.labels[rows]
         known = self.groups[rows], self.likely_classes[rows], self.tuned_on[rows]
         return Split(pictures, labels, *known, self.are_altered)

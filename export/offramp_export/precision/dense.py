@@ -93,7 +93,7 @@ def _sample_tokens(
     for values in watch(model, names, inputs):
         for name, value in values.items():
             tokens = value.reshape(-1, value.shape[-1])
-            special = [0, tokens.max(axis=1).argmax(), tokens.min(axis=1).argmin()]
+            special = np.array([0, tokens.max(axis=1).argmax(), tokens.min(axis=1).argmin()])
             samples[name].append(
                 tokens[np.union1d(random.permutation(len(tokens))[:each], special)]
             )
@@ -146,7 +146,7 @@ def _evened_out(
     norm.replace_input_with(1, constant(graph, gain / spread))
     norm.replace_input_with(2, constant(graph, (bias - centre) / spread))
     for layer in layers:
-        layer.bias = layer.bias + centre @ layer.weights
+        layer.bias = (layer.bias + centre @ layer.weights).astype(np.float32)
         layer.weights = layer.weights * spread[:, np.newaxis]
     return np.asarray((tokens - centre) / spread)
 

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from itertools import batched
 from pathlib import Path
 
 import numpy as np
@@ -10,7 +11,6 @@ from numpy.typing import NDArray
 from offramp.cascade import stages_to_run
 from offramp.devices.choosing import Device
 from offramp.errors import ModelError
-from offramp.images.decoding import batched
 from offramp.model import Model
 from offramp_calibrate.evidence import UNKNOWN, Floats, Outcomes, route
 

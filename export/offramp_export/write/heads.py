@@ -13,8 +13,6 @@ from typing import Any
 
 import numpy as np
 import onnx_ir as ir
-from skl2onnx import convert_sklearn
-from skl2onnx.common.data_types import FloatTensorType
 
 from offramp_calibrate.classifiers import logit_scale
 from offramp_calibrate.evidence import Floats
@@ -22,6 +20,10 @@ from offramp_calibrate.heads import ABSENT_SCORE, Head
 from offramp_export.graph.building import ML_DOMAIN, OPSET, Builder
 from offramp_export.graph.walking import array
 from offramp_export.lanes.linear import affine, scaled
+
+with warnings.catch_warnings(action="ignore", category=UserWarning):  # scikit-learn's, to skl2onnx
+    from skl2onnx import convert_sklearn
+    from skl2onnx.common.data_types import FloatTensorType
 
 HeadGraph = Callable[[Builder, ir.Value], ir.Value]
 """Adds the nodes that turn a tensor of features into one of class scores."""

@@ -1,9 +1,9 @@
 """What data sets call their training, validation and test parts."""
 
 import re
-from typing import Literal, NamedTuple, TypeAlias
+from typing import Literal, NamedTuple
 
-Purpose: TypeAlias = Literal["fit", "calibrate", "evaluate"]
+type Purpose = Literal["fit", "calibrate", "evaluate"]
 
 PREFERRED_SPLITS = {"fit": ["train"], "calibrate": ["val"], "evaluate": ["test", "val", "train"]}
 """Those that each purpose may read, the best first."""

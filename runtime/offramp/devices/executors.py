@@ -6,7 +6,7 @@ continues from it, `next_activation`.
 """
 
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Any, NamedTuple, Protocol, TypeAlias
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
@@ -17,7 +17,7 @@ from offramp.devices.sessions import Graph, Session, open_session
 IMAGE, ACTIVATION, EARLIER_SCORES = "image", "activation", "earlier_scores"
 SCORES, CONFIDENCE, NEXT_ACTIVATION = "scores", "confidence", "next_activation"
 
-Row: TypeAlias = Any
+type Row = Any
 """One image's pixels or activation on the device, which keeps it only while somebody holds it."""
 
 Scores = NDArray[np.float32]

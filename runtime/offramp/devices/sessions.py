@@ -4,7 +4,7 @@ import ctypes
 import os
 import weakref
 from pathlib import Path
-from typing import Any, TypeAlias
+from typing import Any
 
 from offramp.devices.choosing import Device
 from offramp.devices.cuda.availability import PROVIDER, require_cuda
@@ -12,8 +12,8 @@ from offramp.errors import DeviceError
 from offramp.extras import needs_extra
 from offramp.format.folder import WEIGHTS, StageGraph
 
-Session: TypeAlias = Any  # onnxruntime.InferenceSession, which is imported only when needed
-Graph: TypeAlias = Path | bytes | StageGraph
+type Session = Any  # onnxruntime.InferenceSession, which is imported only when needed
+type Graph = Path | bytes | StageGraph
 
 _BATCH_AXIS = "batch"  # its name in every stage
 _CPU = "CPUExecutionProvider"

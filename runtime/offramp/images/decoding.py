@@ -5,8 +5,6 @@ from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager
-from itertools import islice
-from typing import TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
@@ -15,7 +13,6 @@ from offramp.errors import ImageError
 from offramp.format.metadata import Recipe
 from offramp.images.reading import ImageSource
 
-T = TypeVar("T")
 Decoded = NDArray[np.uint8] | ImageError
 
 
@@ -43,7 +40,7 @@ def decode_all(
         yield from collect(map(start, sources), ahead)
 
 
-def collect(started: Iterable[Callable[[], T]], ahead: int) -> Iterator[T]:
+def collect[T](started: Iterable[Callable[[], T]], ahead: int) -> Iterator[T]:
     """The results of work in the order it was started, with at most `ahead` pieces under way."""
     pending: deque[Callable[[], T]] = deque()
     for result in started:
@@ -62,9 +59,3 @@ def workers(threads: int, name: str) -> Iterator[ThreadPoolExecutor]:
         yield pool
     finally:
         pool.shutdown(cancel_futures=True)
-
-
-def batched(items: Iterable[T], size: int) -> Iterator[list[T]]:
-    iterator = iter(items)
-    while batch := list(islice(iterator, size)):
-        yield batch

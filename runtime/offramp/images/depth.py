@@ -2,7 +2,7 @@
 
 import sys
 from collections.abc import Callable, Sequence
-from typing import Any, Literal, NamedTuple, TypeAlias
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -10,7 +10,7 @@ from PIL import ExifTags, Image
 
 from offramp.errors import ImageError
 
-White: TypeAlias = float | Literal["unknown", "guess"]
+type White = float | Literal["unknown", "guess"]
 """A model that saw no deep image does not know it. Format 1 guesses it from each image."""
 
 FULL_RANGE = 2**16 - 1

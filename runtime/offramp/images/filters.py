@@ -1,11 +1,11 @@
 """The resizing filters. A model always runs with the one that it was fitted with."""
 
 from importlib.util import find_spec
-from typing import Literal, TypeAlias
+from typing import Literal
 
 from PIL import Image
 
-Interpolation: TypeAlias = Literal["fast", "bicubic", "bilinear"]
+type Interpolation = Literal["fast", "bicubic", "bilinear"]
 """The last two are Pillow's. "fast" is bicubic with the height first, to within rounding."""
 
 Box = tuple[float, float, float, float]  # left, top, right and bottom

@@ -2,13 +2,13 @@
 
 import math
 from collections.abc import Callable
-from typing import Literal, NamedTuple, TypeAlias
+from typing import Literal, NamedTuple
 
 from PIL import Image
 
 from offramp.images.filters import Interpolation, resized
 
-Fit: TypeAlias = Literal["squash", "crop", "pad"]
+type Fit = Literal["squash", "crop", "pad"]
 
 _MOST_CUT_AWAY = 50  # times the input; a sliver that was resized whole could fill the memory
 

@@ -73,7 +73,7 @@ def _srgb(image: Image.Image, profile: object) -> Image.Image:
 
 
 @lru_cache(maxsize=8)  # a camera puts the same profile in every picture
-def _transform_to_srgb(profile: bytes, mode: str) -> "ImageCmsTransform | None":
+def _transform_to_srgb(profile: bytes, mode: str) -> ImageCmsTransform | None:
     from PIL import ImageCms
 
     try:

@@ -10,7 +10,7 @@ from contextlib import contextmanager, suppress
 from contextvars import ContextVar
 from functools import partial
 from pathlib import Path
-from typing import IO, TypeAlias
+from typing import IO
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
@@ -23,7 +23,7 @@ from offramp.images.depth import Deep, White, deep_pixels
 from offramp.images.framing import Fit, Framing
 from offramp.images.pixels import render
 
-ImageSource: TypeAlias = str | os.PathLike[str] | bytes | Image.Image | ArrayLike
+type ImageSource = str | os.PathLike[str] | bytes | Image.Image | ArrayLike
 
 MAX_FILE_BYTES = 2**30
 MAX_PIXELS = 175_000_000  # just under Pillow's own limit, which is the host program's to set

@@ -66,7 +66,7 @@ def create_app(model: Model, name: str, limits: Limits, audited: float = 0) -> S
 class _Classifying:
     """An endpoint that also sends its reply, so that the reply stays within the limits."""
 
-    service: "_Service"
+    service: _Service
     respond: Respond
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:

@@ -3,15 +3,15 @@
 import itertools
 import queue
 import threading
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
+from itertools import batched
 from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from offramp.cascade import Answer, Batch
-from offramp.images.decoding import batched
 from offramp.images.reading import count_pixels
 from offramp.model import Model
 from offramp.server.limits import PixelBudget
@@ -40,7 +40,7 @@ class Batcher:
         self._jobs: queue.SimpleQueue[_Job | None] = queue.SimpleQueue()
         self._worker = threading.Thread(target=self._work, name="offramp-cascade", daemon=True)
 
-    def __enter__(self) -> "Batcher":
+    def __enter__(self) -> Batcher:
         self._worker.start()
         return self
 
@@ -73,7 +73,7 @@ class Batcher:
             while self._sampler and self._jobs.empty() and self._sampler.step():
                 pass
 
-    def _gather(self, first: _Job) -> Iterator[list[_Job]]:
+    def _gather(self, first: _Job) -> Iterator[Sequence[_Job]]:
         """Batches for as long as images are waiting, so a device can regroup their survivors."""
         waiting = itertools.chain([first], iter(self._poll, None))
         for jobs in batched(waiting, self._model.device.batch_size):
@@ -90,11 +90,11 @@ class Batcher:
             self._jobs.put(None)  # the order to stop is for `_work`
         return job
 
-    def _run(self, groups: Iterable[list[_Job]]) -> None:
+    def _run(self, groups: Iterable[Sequence[_Job]]) -> None:
         unanswered: dict[int, _Job] = {}
         tickets = itertools.count()
 
-        def admit(jobs: list[_Job]) -> Batch:
+        def admit(jobs: Sequence[_Job]) -> Batch:
             numbered = {next(tickets): job for job in jobs}
             unanswered.update(numbered)
             return {ticket: job.pixels for ticket, job in numbered.items()}

@@ -49,7 +49,7 @@ class Connection(HttpToolsProtocol):
         self._stop_timer()
         super().connection_lost(exc)
 
-    def data_received(self, data: bytes) -> None:
+    def data_received(self, data: bytes | memoryview) -> None:
         self._header_bytes += 0 if self._is_in_body else len(data)
         super().data_received(data)
         if self._header_bytes > _HEADER_BYTES:

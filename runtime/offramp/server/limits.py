@@ -39,14 +39,14 @@ class Room:
         self.transfers: set[Transfer] = set()
 
     @contextmanager
-    def claim(self) -> Iterator["Claim"]:
+    def claim(self) -> Iterator[Claim]:
         claim = Claim(self)
         try:
             yield claim
         finally:
             claim.release()
 
-    async def clear(self, size: int, claim: "Claim") -> None:
+    async def clear(self, size: int, claim: Claim) -> None:
         """Make room by ending stalled transfers, waiting a moment for them to show as such."""
         deadline = time.monotonic() + 2 * _STALLED_SECONDS
         while self.used + size > self.limits.held_bytes:
@@ -84,7 +84,7 @@ class Claim:
         self.held = 0
 
     @asynccontextmanager
-    async def transfer(self) -> AsyncIterator["Transfer"]:
+    async def transfer(self) -> AsyncIterator[Transfer]:
         """For a block that waits on the client. It raises TimeoutError if that is too slow."""
         async with asyncio.timeout(None) as timeout:
             transfer = Transfer(self, timeout, self._room.limits)

@@ -18,9 +18,9 @@ from offramp_export.backbones.keras_source.loading import IMAGENET_SIZE, Network
 from offramp_export.backbones.keras_source.tracing import trace
 from offramp_export.backbones.standardising import forget_shapes
 from offramp_export.graph.building import OPSET
-from offramp_export.graph.editing import prune
+from offramp_export.graph.editing import constant, prune
 from offramp_export.graph.image_input import Size
-from offramp_export.graph.walking import serialised
+from offramp_export.graph.walking import array, serialised
 
 TOLERANCE = 0.005  # of an image's largest output
 
@@ -64,6 +64,7 @@ def _simplify(model: ir.Model, layers: list[str]) -> dict[str, str | None]:
     """Rewrite a traced graph, leaving its last output only, and say where each layer now ends."""
     graph = model.graph
     passes.ShapeInferencePass(check_type=False, strict_mode=False)(model)
+    _count_last_axis_from_the_end(graph)
     make_channels_first(graph)
     tensors = {layer: _own_tensor(graph.outputs.pop(0)) for layer in layers}
     prune(graph)
@@ -87,6 +88,20 @@ def _simplify(model: ir.Model, layers: list[str]) -> dict[str, str | None]:
     )
     present = {value.name for node in graph for value in node.outputs}
     return {layer: name if name in present else None for layer, name in names.items()}
+
+
+def _count_last_axis_from_the_end(graph: ir.Graph) -> None:
+    """So that a layer norm can be recognised later, when ranks are no longer known."""
+    for node in graph:
+        if node.op_type == "ReduceMean" and len(node.inputs) == 2:
+            tensor, axes = node.inputs[0], array(node.inputs[1])
+            if (
+                tensor
+                and tensor.shape
+                and axes is not None
+                and axes.tolist() == [len(tensor.shape) - 1]
+            ):
+                node.replace_input_with(1, constant(graph, [-1], np.int64))
 
 
 def _own_tensor(output: ir.Value) -> ir.Value | None:

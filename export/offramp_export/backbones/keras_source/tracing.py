@@ -21,6 +21,8 @@ from offramp_export.graph.building import IR_VERSION, OPSET
 from offramp_export.graph.editing import constant, insert, redirect
 from offramp_export.graph.image_input import Size
 
+_TENSORFLOWS_SCOPES = {"batchnorm", "moments", "Tensordot"}  # inside a layer's own
+
 
 def trace(network: Network, size: Size | None) -> tuple[ir.Model, list[str]]:
     """The channels-last graph and its layers' names. With no size, height and width are free.
@@ -115,7 +117,7 @@ def _output_scopes(graph: ir.Graph) -> list[str]:
         ][1:]  # the outermost is the model's
         for node in graph
     }
-    # Keras 3 appends a counter to every layer's scope, and TensorFlow's own have none.
+    # Before 3.16, Keras 3 appended a counter to every layer's scope. TensorFlow's own have none.
     counted = re.compile(r"(.+)_\d+")
     if all(counted.fullmatch(path[0]) for path in scopes.values() if path):
         scopes = {
@@ -124,7 +126,8 @@ def _output_scopes(graph: ir.Graph) -> list[str]:
         }
     ends: dict[str, ir.Value] = {}
     for value, path in scopes.items():
-        for scope in reversed(path):
+        inner = (scope for scope in reversed(path[1:]) if scope not in _TENSORFLOWS_SCOPES)
+        for scope in (*inner, *path[:1]):
             ends.pop(scope, None)  # keeps them in the order in which they end
             ends[scope] = value
     for position, value in enumerate(ends.values()):

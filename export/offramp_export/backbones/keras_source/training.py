@@ -4,6 +4,7 @@ import logging
 import math
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
+from itertools import batched
 from pathlib import Path
 from typing import Any
 
@@ -14,7 +15,6 @@ from numpy.typing import NDArray
 
 from offramp.errors import BackboneError
 from offramp.files import writing
-from offramp.images.decoding import batched
 from offramp.progress import track
 from offramp_calibrate.evidence import Integers
 from offramp_export.backbones.imported import Imported
@@ -165,7 +165,8 @@ class Tuner:
         return sum(losses) / len(losses)
 
     def _batches(self, order: Sequence[int]) -> Iterable[list[int]]:
-        return track(batched(order, _BATCH), "Fine-tuning", math.ceil(len(order) / _BATCH))
+        batches = map(list, batched(order, _BATCH))  # a tuple would index several axes
+        return track(batches, "Fine-tuning", math.ceil(len(order) / _BATCH))
 
     def _images(self, rows: Sequence[int]) -> list[NDArray[Any]]:
         return [np.stack(list(self._inputs(rows, size))) for size in self._sizes]

@@ -10,7 +10,7 @@ from collections import deque
 from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import groupby
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, NamedTuple
 
 import numpy as np
 import onnxruntime
@@ -20,7 +20,7 @@ from offramp.devices.choosing import Device
 from offramp.devices.cuda.small_graphs import INT64, OUTPUT, SEND, UINT8, small_graph
 from offramp.devices.sessions import open_session
 
-Tensor: TypeAlias = Any  # onnxruntime.OrtValue
+type Tensor = Any  # onnxruntime.OrtValue
 
 
 @dataclass(eq=False, slots=True)

@@ -15,11 +15,8 @@ from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
 from queue import SimpleQueue
-from typing import TypeVar
 
 from offramp.errors import DeviceError
-
-T = TypeVar("T")
 
 # As ONNX Runtime's arena, the CUDA runtime, and cuBLAS or cuDNN put it.
 _OUT_OF_MEMORY = re.compile("Failed to allocate memory|out of memory|ALLOC(ATION)?_FAILED")
@@ -36,27 +33,27 @@ class Workers:
         self._calls_to_free: SimpleQueue[None] = SimpleQueue()
         threading.Thread(target=self._pass_on_calls, name="offramp-free", daemon=True).start()
 
-    def run(self, work: Callable[[], T]) -> T:
+    def run[T](self, work: Callable[[], T]) -> T:
         if threading.current_thread() is self._device_thread:  # or it would wait for itself
             return work()
         return self._device.submit(_explained, work).result()
 
-    def open(self, work: Callable[[], T]) -> T:
+    def open[T](self, work: Callable[[], T]) -> T:
         """As `run`, for work that may capture a graph. Models that were dropped are freed first."""
         self.run(self._free_dropped)
         return self.run(lambda: self._alone(work))
 
-    def upload(self, work: Callable[[], T]) -> Future[T]:
+    def upload[T](self, work: Callable[[], T]) -> Future[T]:
         return self._uploads.submit(_explained, lambda: self._alone(work))
 
-    def on_host(self, work: Callable[[], T]) -> Future[T]:
+    def on_host[T](self, work: Callable[[], T]) -> Future[T]:
         return self._host.submit(work)
 
     def free_after(self, owner: object, free: Callable[[], object]) -> None:
         """Call `free` on the device's thread once `owner` is gone."""
         weakref.finalize(owner, self._drop, free).atexit = False
 
-    def _alone(self, work: Callable[[], T]) -> T:
+    def _alone[T](self, work: Callable[[], T]) -> T:
         with self._opening:
             return work()
 
@@ -91,7 +88,7 @@ def is_out_of_memory(error: Exception) -> bool:
     return bool(_OUT_OF_MEMORY.search(str(error)))
 
 
-def _explained(work: Callable[[], T]) -> T:
+def _explained[T](work: Callable[[], T]) -> T:
     try:
         return work()
     except Exception as error:  # ONNX Runtime's errors share no narrower base
