@@ -1,5 +1,6 @@
 # ONNX Runtime and TensorFlow have no builds for a later Python than this one yet.
-PYTHON ?= python$(shell cat .python-version)
+PYTHON_VERSION := $(shell cat .python-version)
+PYTHON ?= python$(PYTHON_VERSION)
 # cpu or cuda. Delete .venv when you change it: the two ONNX Runtime wheels overwrite each other.
 RUNTIME ?= cpu
 DEMO := build/solar-cells
@@ -65,7 +66,7 @@ $(DEMO): | $(BIN)/uv
 	$(BIN)/python -m benchmarks.demo $@.part && mv $@.part $@
 
 $(BIN)/uv:
-	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 14))' \
-		|| { echo 'Offramp needs Python 3.14. Install it, or set PYTHON to its path.' >&2; exit 1; }
+	@$(PYTHON) -V 2>&1 | grep -qF "Python $(PYTHON_VERSION)." \
+		|| { echo 'Offramp needs Python $(PYTHON_VERSION). Install it, or set PYTHON to its path.' >&2; exit 1; }
 	$(PYTHON) -m venv .venv
 	$(BIN)/python -m pip install --quiet --constraint constraints.txt uv

@@ -60,9 +60,14 @@ TABLE = [
 
 def measure(setting: Setting, draws: int, seed: int) -> dict[str, float]:
     _population(setting)  # a wrong file or name fails here, and not in every worker
-    with ProcessPoolExecutor(os.cpu_count(), initializer=threadpool_limits, initargs=(1,)) as pool:
+    with ProcessPoolExecutor(os.cpu_count(), initializer=_use_one_thread) as pool:
         results = pool.map(partial(_export, setting, seed), range(draws))
         return summary(list(track(results, "Draws", draws)), setting.alpha)
+
+
+def _use_one_thread() -> None:
+    """A limit reaches only loaded libraries. To find this function, a worker loads them all."""
+    threadpool_limits(1)
 
 
 def summary(results: Sequence[Result], alpha: float) -> dict[str, float]:

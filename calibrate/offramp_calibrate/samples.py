@@ -16,6 +16,7 @@ from offramp.data.datasets import Dataset
 from offramp.data.walking import find_images
 from offramp.devices.choosing import Device
 from offramp.errors import DataError, ImageError
+from offramp.files import raise_if_forbidden
 from offramp.format.metadata import Recipe
 from offramp.images.decoding import decode_all
 from offramp.progress import track
@@ -82,6 +83,7 @@ def find_unlabelled(
     if folder is None:
         return []
     if not (Path(folder).is_dir() and (found := list(find_images([folder], include)))):
+        raise_if_forbidden(Path(folder))
         raise DataError(f"{folder} is not a folder with images in it.")
     return found
 

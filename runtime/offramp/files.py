@@ -14,6 +14,16 @@ from offramp.errors import DiskError
 _DISK_FAULTS = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EROFS, errno.EACCES, errno.EPERM)
 
 
+def raise_if_forbidden(path: Path) -> None:
+    """Call it before reporting a path as missing, since `Path.exists` says no to both."""
+    try:
+        path.stat()
+    except PermissionError:
+        raise
+    except OSError, ValueError:
+        pass
+
+
 @contextmanager
 def naming_the_disk(path: Path, setting: str) -> Iterator[None]:
     """For a block that writes at or under `path`, which `setting` can move."""

@@ -28,6 +28,7 @@ from offramp.predictions import Prediction, rejection_reason, softmax
 _BATCHES_AHEAD = 8  # for each core, so that none idles behind a batch with a hard image in it
 _UNBROKEN_WAITS = 8  # a stream's uploads overlap its runs only within a stretch
 _SHORT_STREAM = 128  # images; a longer one repays opening a second set of sessions
+_BRIEF_ON_A_GPU = 100_000  # images; compiled kernels save ResNet-50 under 3 s on so many
 
 
 class Model:
@@ -46,6 +47,8 @@ class Model:
             self._is_for_long_stream = self._shares_cores and is_long
             if self._is_for_long_stream:
                 device = replace(device, threads=1)
+            if device.kind == "cuda" and image_count:
+                device = replace(device, is_brief=image_count < _BRIEF_ON_A_GPU)
             opener = OpenedOnDemand if image_count and device.kind == "cpu" else open_checked
             self._executor: Executor = opener(folder, contents, device)
         self.classes, self.recipe = self.stages[0].classes, self.stages[0].preprocessing

@@ -58,9 +58,10 @@ def test_grouped_pixels_give_the_same_bytes_at_no_other_cost(stem, size, monkeyp
         ({"strides": [2, 2]}, (32, 32)),
         ({"pads": [1, 1, 1, 1]}, (32, 32)),
         ({"strides": [2, 2], "pads": [2, 2, 2, 2], "dilations": [2, 2]}, (32, 32)),
+        ({"kernel": 1, "strides": [4, 4], "auto_pad": "SAME_UPPER"}, (32, 32)),
     ],
-    ids=["odd width", "unpadded", "stride 1", "dilated"],
+    ids=["odd width", "unpadded", "stride 1", "dilated", "skipping pixels"],
 )
 def test_other_stems_are_left_alone(stem, size, monkeypatch):
-    grouped, plain = with_and_without(stem_network(3, **stem), size, monkeypatch)
+    grouped, plain = with_and_without(stem_network(**{"kernel": 3, **stem}), size, monkeypatch)
     assert grouped == plain

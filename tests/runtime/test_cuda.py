@@ -237,6 +237,12 @@ def test_a_stage_that_cannot_be_captured_runs_without_a_graph(model, images, pre
     assert_close([output.scores for output in opened.every_stage(images[:2])], expected, CPU)
 
 
+@pytest.mark.parametrize(("count", "is_brief"), [(1, True), (10**6, False), (None, False)])
+def test_a_job_of_few_images_is_brief(model, pretend_gpu, count, is_brief):
+    opened = offramp.Model(model.folder, Device("cuda", 1, 1), count)
+    assert opened._executor._device.is_brief == is_brief
+
+
 def test_a_full_card_is_reported_as_that(model, pretend_gpu, caplog):
     pretend_gpu[2] = "bfc_arena.cc:376 Failed to allocate memory for requested buffer of size 9"
     with pytest.raises(DeviceError, match=r"out of memory\. Lower --batch-size"):

@@ -399,3 +399,17 @@ def test_one_frame_is_no_stream(model, shape):
     with pytest.raises(UsageError, match="use predict"):
         model.predict_many(np.zeros(shape, np.uint8) if shape else Image.new("RGB", (9, 9)))
     assert len(list(model.predict_many(np.zeros((2, 9, 9, 3), np.uint8)))) == 2
+
+
+@pytest.mark.parametrize("forbidden", ["", "stage_1.onnx"])
+def test_a_forbidden_model_is_not_reported_as_missing(model_copy, monkeypatch, forbidden):
+    stat = os.stat
+
+    def refuse(path, **options):  # chmod would not stop a test that runs as root
+        if str(path) == str(model_copy / forbidden):
+            raise PermissionError(13, "Permission denied", str(path))
+        return stat(path, **options)
+
+    monkeypatch.setattr(os, "stat", refuse)
+    with pytest.raises(PermissionError):
+        offramp.load(model_copy, device="cpu")

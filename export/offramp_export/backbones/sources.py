@@ -15,6 +15,7 @@ from loky import ProcessPoolExecutor  # unlike Python's, it does not run the use
 
 from offramp.errors import BackboneError, UsageError
 from offramp.extras import needs_extra
+from offramp.files import raise_if_forbidden
 from offramp_export.backbones.backbone import Backbone
 from offramp_export.backbones.imported import Imported
 from offramp_export.backbones.onnx_source import read_onnx
@@ -114,6 +115,7 @@ def _convert(spec: str, size: Size | None, path: Path) -> None:
 
 def _source_of(spec: str) -> Source:
     if not (is_named(spec) or isinstance(spec, InMemory) or Path(spec).exists()):
+        raise_if_forbidden(Path(spec))
         raise BackboneError(
             f"There is no file {spec}. A backbone is an .onnx, .keras or .h5 file, a SavedModel "
             "folder, timm:NAME, transformers:REPO, keras:APPLICATION or hf://OWNER/PRESET."

@@ -51,10 +51,12 @@ def _rewrite(graph: Builder, conv: ir.Node, size: Size) -> None:
     is_plain = settings.get_int("group", 1) == max(settings.get_ints("dilations", (1,))) == 1
     if filters is None or filters.ndim != 4 or not is_plain or strides[1] not in _STRIDES:
         return
-    top, left, bottom, right = _pads(conv, size, filters.shape[2:], tuple(strides))
+    if filters.shape[1] not in (1, 3):  # a Transpose has put a side in the colours' place
+        return
+    top, left, bottom, right = pads = _pads(conv, size, filters.shape[2:], tuple(strides))
     results = (left + size[1] + right - filters.shape[3]) // strides[1] + 1
     copies = _GROUP // strides[1]  # of each filter: one for each result in a group
-    if size[1] % _GROUP or results != size[1] // strides[1]:
+    if min(pads) < 0 or size[1] % _GROUP or results != size[1] // strides[1]:
         return
     groups_before = math.ceil(left / _GROUP)
     shifted = _shifted(filters, groups_before * _GROUP - left, strides[1], copies)
@@ -89,12 +91,12 @@ def _rewrite(graph: Builder, conv: ir.Node, size: Size) -> None:
 def _pads(
     conv: ir.Node, size: Size, kernel: tuple[int, ...], strides: tuple[int, ...]
 ) -> list[int]:
-    """Top, left, bottom and right."""
+    """Top, left, bottom and right. Filters that skip pixels can have less than none."""
     mode = conv.attributes.get_string("auto_pad", "NOTSET")
     if not mode.startswith("SAME"):
         return list(conv.attributes.get_ints("pads", (0, 0, 0, 0)))
     sides = zip(size, kernel, strides, strict=True)
-    totals = [max(0, span - (side % stride or stride)) for side, span, stride in sides]
+    totals = [span - (side % stride or stride) for side, span, stride in sides]
     before = [(total + (mode == "SAME_LOWER")) // 2 for total in totals]
     return [*before, *(total - first for total, first in zip(totals, before, strict=True))]
 

@@ -12,7 +12,7 @@ from offramp.data.lists import NoLabels, Row, read_list
 from offramp.data.locating import FOLDERS_OF_LISTS
 from offramp.data.splits import PREFERRED_SPLITS, Purpose, split_name, split_of
 from offramp.data.tables import ARCHIVE_SUFFIXES, LIST_SUFFIXES
-from offramp.data.walking import Walker, is_folder, one_spelling
+from offramp.data.walking import Walker, one_spelling
 from offramp.errors import DataError, name_some
 from offramp.format.folder import stage_path
 from offramp.images.reading import is_image_file
@@ -165,9 +165,9 @@ class Layout:
         if len(folders) == 1 and self.purpose == "fit":
             self._explain_lists(_list_files(root))
         children = list(self.walker.children(root))
-        if loose := [str(path) for path in children if not is_folder(path)]:
+        if loose := [str(path) for path in children if not path.is_dir()]:
             logger.warning("Left out, as in no class folder: %s", name_some(loose))
-        for folder in (x for x in children if is_folder(x) and x not in folders):
+        for folder in (x for x in children if x.is_dir() and x not in folders):
             is_other = self._is_for_models(folder) or folder.name.lower() in FOLDERS_OF_LISTS
             if self.purpose == "fit" and not (self.walker.is_choosy or is_other):
                 raise DataError(
@@ -186,7 +186,7 @@ class Layout:
                 raise DataError(
                     f"The name of class folder {str(folder)!a} is not UTF-8. Rename it."
                 )
-            paths = self.walker.images(folder / part) if is_folder(folder / part) else ()
+            paths = self.walker.images(folder / part) if (folder / part).is_dir() else ()
             rows += (Row(path, folder.name, None) for path in paths)
         return self._listed_for_purpose(root, rows)
 

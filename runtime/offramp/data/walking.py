@@ -20,7 +20,7 @@ def find_images(
     """Yield files as given, even missing ones, and the images under folders in sorted order."""
     skipped: set[Path] = set()
     for path in map(Path, paths):
-        yield from Walker(path, include, skipped).images(path) if is_folder(path) else [path]
+        yield from Walker(path, include, skipped).images(path) if path.is_dir() else [path]
     report_skipped(skipped)
 
 
@@ -53,7 +53,7 @@ class Walker:
     def folders(self, folder: Path) -> list[Path]:
         """Its subfolders that have images somewhere below them."""
         try:
-            entries = _in_order(filter(is_folder, folder.iterdir()))
+            entries = _in_order(filter(Path.is_dir, folder.iterdir()))
         except OSError:  # `images` gives such a folder to the reader, who reports the cause
             return []
         return [path for path in entries if self._keep(path) and any(self.images(path))]
@@ -70,7 +70,7 @@ class Walker:
             yield folder  # whoever reads it reports the cause, and a long run goes on
             return
         for path in children:
-            yield from self.images(path, seen) if is_folder(path) else [path]
+            yield from self.images(path, seen) if path.is_dir() else [path]
 
     def includes(self, path: Path) -> bool:
         if not self.is_choosy:
@@ -86,19 +86,15 @@ class Walker:
     def _keep(self, path: Path) -> bool:
         if path.name.startswith(".") or path.name.lower() in _LITTER:
             keep = False
-        elif is_folder(path):
+        elif path.is_dir():
             keep = not _leads_up(path)
         elif not self.includes(path):
             return False
         else:  # a broken link may stand for a whole folder, so it is kept to be reported
-            keep = is_image_file(path) or not os.path.exists(path)  # noqa: PTH110
+            keep = is_image_file(path) or not path.exists()
         if not keep:
             self.skipped.add(path)
         return keep
-
-
-def is_folder(path: Path) -> bool:
-    return os.path.isdir(path)  # noqa: PTH112 (Path.is_dir raises on a forbidden or long path)
 
 
 def one_spelling(name: str) -> str:

@@ -13,7 +13,7 @@ from offramp.devices.choosing import Device
 from offramp.devices.executors import Scores, open_executor
 from offramp.devices.timing import Steps, time_steps
 from offramp.errors import DataError, UsageError
-from offramp.files import writing
+from offramp.files import raise_if_forbidden, writing
 from offramp.format.metadata import Side, known_image
 from offramp.progress import track
 
@@ -89,6 +89,7 @@ def kit_files(kit: Path, lane: TimedLane) -> list[Path]:
 
 def profile_kit(kit: Path, device: Device) -> Profile:
     if not (kit / KIT_INDEX).is_file():
+        raise_if_forbidden(kit / KIT_INDEX)
         raise UsageError(f"{kit} is not a kit. Give the folder that `offramp kit` wrote.")
     index = read_profile(kit / KIT_INDEX)
     lanes = [x for x in index.lanes if x.precision in ("fp32", FAST_PRECISION[device.kind])]

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from offramp.errors import ModelError
+from offramp.files import raise_if_forbidden
 from offramp.format.metadata import StageInfo
 from offramp.format.stage_files import read_stage
 
@@ -62,6 +63,7 @@ def reading_folder(folder: Path) -> Iterator[Contents]:
 def read_stages(folder: Path) -> tuple[list[StageInfo], list[bytes]]:
     """The metadata and the graphs, which are small beside the weights."""
     if not folder.is_dir():
+        raise_if_forbidden(folder)
         raise ModelError(f"{folder} is not a folder. Give the folder that `offramp export` wrote.")
     graphs: list[bytes] = []
     stages: list[StageInfo] = []
@@ -82,5 +84,6 @@ def read_stages(folder: Path) -> tuple[list[StageInfo], list[bytes]]:
 
 def _member(path: Path) -> Path:
     if not path.is_file():
+        raise_if_forbidden(path)
         raise ModelError(f"{path} is missing: {path.parent} is not a whole Offramp model.")
     return path

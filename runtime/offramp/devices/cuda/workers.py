@@ -1,8 +1,8 @@
 """The threads that may touch the GPU, which all the models of a process share.
 
 ONNX Runtime keeps CUDA graphs by thread, and a capture fails if another thread uses the GPU
-meanwhile. So one thread opens, runs and frees every session. A second only uploads images, and
-waits while the first opens anything. Two more prepare uploads, and never touch the GPU.
+meanwhile. So one thread opens, runs and frees every model's sessions. A second only uploads images,
+and waits while the first opens anything. Two more prepare uploads, and never touch the GPU.
 """
 
 import os
