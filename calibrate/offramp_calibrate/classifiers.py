@@ -62,7 +62,9 @@ HEADS = {
         _vote_shares,
         vote=1 / _TREES,
     ),
-    "logistic": Kind(lambda s: LogisticRegression(C=_LOGISTIC_C * s.c, max_iter=300), _logits),
+    "logistic": Kind(
+        lambda s: LogisticRegression(alpha=1 / (_LOGISTIC_C * s.c), max_iter=300), _logits
+    ),
     "knn": Kind(
         lambda s: KNeighborsClassifier(min(_NEIGHBOURS, s.class_size)),
         _vote_shares,

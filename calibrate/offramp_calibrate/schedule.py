@@ -12,7 +12,7 @@ from sklearn.linear_model import LogisticRegression
 
 from offramp_calibrate.evidence import Floats, Integers, Mask
 
-_WEAK_PRIOR = 20  # scikit-learn's C; it only matters where an outcome is hardly ever seen
+_WEAK_PRIOR = 0.05  # scikit-learn's alpha; it only matters where an outcome is hardly ever seen
 
 
 class Curve(NamedTuple):
@@ -25,7 +25,7 @@ class Curve(NamedTuple):
     def fit(cls, features: Floats, outcomes: Mask) -> Curve:
         """One row of each outcome is added at the origin, so that any sample has a curve."""
         features = np.vstack([features, np.zeros((2, features.shape[1]))])
-        model = LogisticRegression(C=_WEAK_PRIOR, solver="newton-cholesky")
+        model = LogisticRegression(alpha=_WEAK_PRIOR, solver="newton-cholesky")
         model.fit(features, np.append(outcomes, [False, True]))
         return cls(model.coef_[0], float(model.intercept_[0]))
 

@@ -26,7 +26,7 @@ def classifier(train, ending):
     net, paths = tiny.Net(), sorted(train.glob("*/*"))
     pooled = net.op("Flatten", net.op("GlobalAveragePool", tiny.resnet(net)))
     features, labels = outputs(net.model(pooled), paths), np.repeat([0, 1, 2], 100)
-    fit = LogisticRegression(C=10, max_iter=2000).fit(
+    fit = LogisticRegression(alpha=0.1, max_iter=2000).fit(
         features, labels == 1 if ending == "Sigmoid" else labels
     )
     weights, bias = fit.coef_, fit.intercept_
