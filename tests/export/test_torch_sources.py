@@ -1,5 +1,6 @@
 """timm, Transformers and PyTorch modules, against PyTorch itself."""
 
+import copy
 import subprocess
 import sys
 
@@ -61,8 +62,9 @@ def test_an_architecture_is_cut_sliced_and_shrunk(name):
     cuts = [exit.cut for exit in candidate_exits(Lane.native(backbone), "average")]
     assert len(cuts) >= 4 and cuts[-1] is backbone.cuts[-1] and backbone.batchable
     assert not any("/" in cut.name for cut in cuts)
-    with torch.no_grad():
-        expected = model(torch.from_numpy(checks.normalised(backbone, images))).numpy()
+    with torch.no_grad():  # in FP32, PyTorch's own rounding can use up the tolerance
+        given = torch.from_numpy(checks.normalised(backbone, images)).double()
+        expected = copy.deepcopy(model).double()(given).numpy()
     assert checks.error(scores_through(network, cuts, backbone.size, images), expected) < 1e-3
     if name in OF_ONE_SIZE:
         return
