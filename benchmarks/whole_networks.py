@@ -70,7 +70,7 @@ def _peers(job: Job, lane: Lane, name: str, work: Path) -> Iterator[Peer]:
         return Peer(name, runtime, variants, lambda pictures: job.features.of(exit, pictures))
 
     yield from map(in_onnx_runtime, ("fp32", "int8"))
-    pictures = job.split.pictures[:: len(job.split.pictures) // _OPENVINO_IMAGES]
+    pictures = job.split.pictures[:: max(1, len(job.split.pictures) // _OPENVINO_IMAGES)]
     saved = quantise_for_openvino(
         network_graph(job.networks, fp32, len(job.task.classes)),
         [pixels[picture] for picture in pictures],
