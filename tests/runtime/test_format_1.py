@@ -5,12 +5,14 @@ import shutil
 from pathlib import Path
 
 import numpy as np
+import onnxruntime
 import pytest
 
 import offramp
 from offramp.images.reading import read_image
 from offramp_calibrate.recalibration import calibrate
 from offramp_calibrate.record import Record
+from offramp_export.packing import pack
 
 STORED = Path(__file__).parent / "format_1"
 ANSWERS = json.loads((STORED / "answers.json").read_text())
@@ -22,6 +24,16 @@ def test_it_gives_its_stored_answers():
     assert model.recipe.interpolation == "bicubic"  # and not the default of new models
     for name, answer in ANSWERS.items():
         assert model.predict(STORED / name).as_dict() == pytest.approx(answer, abs=0.02)
+
+
+def test_it_packs_into_a_file_with_the_same_answers(tmp_path):
+    model = offramp.load(STORED / "model", "cpu")
+    pack(model.folder, tmp_path / "packed.onnx")
+    session = onnxruntime.InferenceSession(tmp_path / "packed.onnx")
+    for name, answer in ANSWERS.items():
+        image = model.recipe.read(STORED / name)[np.newaxis]
+        (label,), _, (exit,) = session.run(None, {"image": image})
+        assert (model.classes[label], exit) == (answer["label"], answer["exit"])
 
 
 def test_inspect_says_that_it_has_no_bound(cli):
