@@ -47,8 +47,8 @@ class Model:
             self._is_for_long_stream = self._shares_cores and is_long
             if self._is_for_long_stream:
                 device = replace(device, threads=1)
-            if device.kind == "cuda" and image_count:
-                device = replace(device, is_brief=image_count < _BRIEF_ON_A_GPU)
+            if device.kind == "cuda" and device.batch_size > 1:
+                device = replace(device, compiles=(image_count or sys.maxsize) >= _BRIEF_ON_A_GPU)
             opener = OpenedOnDemand if image_count and device.kind == "cpu" else open_checked
             self._executor: Executor = opener(folder, contents, device)
         self.classes, self.recipe = self.stages[0].classes, self.stages[0].preprocessing

@@ -237,10 +237,15 @@ def test_a_stage_that_cannot_be_captured_runs_without_a_graph(model, images, pre
     assert_close([output.scores for output in opened.every_stage(images[:2])], expected, CPU)
 
 
-@pytest.mark.parametrize(("count", "is_brief"), [(1, True), (10**6, False), (None, False)])
-def test_a_job_of_few_images_is_brief(model, pretend_gpu, count, is_brief):
-    opened = offramp.Model(model.folder, Device("cuda", 1, 1), count)
-    assert opened._executor._device.is_brief == is_brief
+@pytest.mark.parametrize(
+    ("batch_size", "count", "compiles"),
+    [(2, 100, False), (2, 10**6, True), (2, None, True), (1, None, False)],
+)
+def test_kernels_are_compiled_only_for_long_jobs_in_batches(
+    model, pretend_gpu, batch_size, count, compiles
+):
+    opened = offramp.Model(model.folder, Device("cuda", 1, batch_size), count)
+    assert opened._executor._device.compiles == compiles
 
 
 def test_a_full_card_is_reported_as_that(model, pretend_gpu, caplog):

@@ -21,7 +21,7 @@ class Device:
     threads: int
     batch_size: int  # the most images in one run of a stage
     exact: bool = False  # whether a GPU must multiply in full FP32, as a CPU does
-    is_brief: bool = False  # whether a GPU's job is too short to repay compiling kernels
+    compiles: bool = False  # whether a GPU has enough work ahead to repay compiling kernels
 
 
 def choose_device(
