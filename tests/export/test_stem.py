@@ -15,19 +15,18 @@ def stem_network(kernel, channels=3, channels_last=False, bias=True, **attribute
     return net.backbone(net.op("Relu", net.conv(x, 8, 8)), (32, 32))
 
 
-def with_and_without(backbone, size, monkeypatch):
+def with_and_without(backbone, size, monkeypatch, precision="int8"):
     if backbone.image.channels == 1:
         grey = checks.normalised
         monkeypatch.setattr(checks, "normalised", lambda *given: grey(*given)[:, :1])
-    network = checks.network(backbone, "int8")
+    network = checks.network(backbone, precision)
     (grouped,) = checks.stages(network, backbone.cuts[-1:], size)
     monkeypatch.setattr(slicing, "group_stem_pixels", lambda *_: None)
     (plain,) = checks.stages(network, backbone.cuts[-1:], size)
     return grouped, plain
 
 
-@pytest.mark.parametrize("size", [(32, 32), (23, 20)])
-@pytest.mark.parametrize(
+every_stem = pytest.mark.parametrize(
     "stem",
     [
         {"kernel": 3, "strides": [2, 2], "pads": [1, 1, 1, 1]},
@@ -41,6 +40,23 @@ def with_and_without(backbone, size, monkeypatch):
     ],
     ids=str,
 )
+
+
+@every_stem
+@pytest.mark.parametrize("size", [(32, 32), (23, 24)])
+def test_in_fp16_eight_pixels_are_grouped(stem, size, monkeypatch):
+    backbone = stem_network(**stem)
+    grouped, plain = with_and_without(backbone, size, monkeypatch, "fp16")
+    first = next(node for node in grouped.graph.node if node.op_type == "Conv")
+    (filters,) = (each for each in grouped.graph.initializer if each.name == first.input[1])
+    assert filters.dims[1] == 8 * backbone.image.channels
+    images = checks.pixels(backbone)
+    got, expected = (checks.run(each, images)[0] for each in (grouped, plain))
+    np.testing.assert_allclose(got, expected, atol=0.005 * expected.std())
+
+
+@every_stem
+@pytest.mark.parametrize("size", [(32, 32), (23, 20)])
 def test_grouped_pixels_give_the_same_bytes_at_no_other_cost(stem, size, monkeypatch):
     backbone = stem_network(**stem)
     grouped, plain = with_and_without(backbone, size, monkeypatch)

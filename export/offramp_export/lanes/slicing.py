@@ -41,7 +41,7 @@ class Slice(Builder):
             image = input_value(IMAGE, np.uint8, [self._batch, *network.recipe.size, 3])
             self.inputs = [image]
             self.replace(network.backbone.image.name, prepared(self, image, network, size))
-            group_stem_pixels(self, self[network.backbone.image.name], size)
+            group_stem_pixels(self, self[network.backbone.image.name], size, network.precision)
         else:
             name, dtype, _ = network.crossing(start)
             self.inputs = [input_value(ACTIVATION, dtype, self._shape_at(start))]
