@@ -140,6 +140,13 @@ def test_an_array_that_is_not_contiguous_arrives_whole(device):
     np.testing.assert_array_equal(buffer.read(2), -values)
 
 
+def test_uploads_of_any_size_keep_their_own_pixels(device, images):
+    batches = [images[start : start + count] for start, count in enumerate([2, 8, 3, 20, 2, 8, 5])]
+    uploads = [start_upload(batch, device.kind) for batch in batches]
+    for upload, batch in zip([each.result() for each in uploads], batches, strict=True):
+        np.testing.assert_array_equal(upload.numpy(), batch)
+
+
 def test_images_with_any_strides_are_uploaded_whole(device):
     planes = np.arange(72, dtype=np.uint8).reshape(2, 3, 3, 4)
     images = [each.transpose(1, 2, 0) for each in planes]
@@ -347,16 +354,18 @@ def test_sessions_are_freed_on_the_devices_thread(half_model, device, images):
     assert len(activation) == 2  # rows that outlive it keep no session
 
 
-def test_no_upload_starts_while_a_graph_may_be_captured():
+def test_no_upload_starts_while_a_graph_may_be_captured(device, images):
     workers = gpu_workers()
+    for _ in range(4):  # or it might be waiting only for memory to join them in
+        start_upload(images[:2], device.kind).result()
 
     def capture():
-        upload = workers.upload(lambda: "sent")
+        upload = start_upload(images[:2], device.kind)
         with pytest.raises(TimeoutError):
             upload.result(timeout=0.2)
         return upload
 
-    assert workers.open(capture).result() == "sent"
+    np.testing.assert_array_equal(workers.open(capture).result().numpy(), images[:2])
     assert workers.open(lambda: workers.open(lambda: "nested")) == "nested"
 
 

@@ -77,11 +77,9 @@ class Rehearsal:
         The last stage is the slowest, so the more images reach it, the fewer need be timed.
         """
         enough = round(_BATCHES_AT_THE_END * device.batch_size / max(self._last_share, 1e-9))
-        count = (
-            max(min(enough, _MOST_IMAGES), self.patience * device.batch_size)
-            if self._stages[1:]
-            else device.batch_size
-        )
+        count = self.patience * device.batch_size  # so that a GPU's uploads overlap its runs
+        if self._stages[1:]:
+            count = max(min(enough, _MOST_IMAGES), count)
         images = enumerate([known_image(size)] * count)
         batches = [dict(batch) for batch in batched(images, device.batch_size)]
         stage = partial(SimpleNamespace, threshold=0.5, blends=False, rejects=False, leans=())

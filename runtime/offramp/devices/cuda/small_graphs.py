@@ -7,6 +7,7 @@ from offramp.format.protobuf import bytes_field, number_field
 FLOAT, UINT8, INT64 = 1, 2, 7  # TensorProto.DataType
 OUTPUT = "output"
 SEND = {"cuda": "MemcpyFromHost", "cpu": "Identity"}  # the operator that copies from the host
+FETCH = {"cuda": "MemcpyToHost", "cpu": "Identity"}  # and to it
 _IR_VERSION, _OPSET = 8, 18
 
 Node = tuple[str, Sequence[str], str]

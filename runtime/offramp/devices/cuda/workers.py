@@ -1,8 +1,8 @@
 """The threads that may touch the GPU, which all the models of a process share.
 
 ONNX Runtime keeps CUDA graphs by thread, and a capture fails if another thread uses the GPU
-meanwhile. So one thread opens, runs and frees every model's sessions. A second only uploads images,
-and waits while the first opens anything. Two more prepare uploads, and never touch the GPU.
+meanwhile. So one thread opens, runs and frees every model's sessions. Two more upload images, and
+keep off the GPU while the first opens anything.
 """
 
 import os
@@ -26,8 +26,7 @@ class Workers:
     def __init__(self) -> None:
         self._device = ThreadPoolExecutor(1, "offramp-device")
         self._device_thread = self._device.submit(threading.current_thread).result()
-        self._uploads = ThreadPoolExecutor(1, "offramp-upload")
-        self._host = ThreadPoolExecutor(2, "offramp-host")
+        self._uploads = ThreadPoolExecutor(2, "offramp-upload")
         self._opening = threading.RLock()
         self._dropped: deque[Callable[[], object]] = deque()
         self._calls_to_free: SimpleQueue[None] = SimpleQueue()
@@ -41,21 +40,19 @@ class Workers:
     def open[T](self, work: Callable[[], T]) -> T:
         """As `run`, for work that may capture a graph. Models that were dropped are freed first."""
         self.run(self._free_dropped)
-        return self.run(lambda: self._alone(work))
+        return self.run(lambda: self.alone(work))
 
     def upload[T](self, work: Callable[[], T]) -> Future[T]:
-        return self._uploads.submit(_explained, lambda: self._alone(work))
+        """`work` may touch the GPU only through `alone`."""
+        return self._uploads.submit(_explained, work)
 
-    def on_host[T](self, work: Callable[[], T]) -> Future[T]:
-        return self._host.submit(work)
+    def alone[T](self, work: Callable[[], T]) -> T:
+        with self._opening:
+            return work()
 
     def free_after(self, owner: object, free: Callable[[], object]) -> None:
         """Call `free` on the device's thread once `owner` is gone."""
         weakref.finalize(owner, self._drop, free).atexit = False
-
-    def _alone[T](self, work: Callable[[], T]) -> T:
-        with self._opening:
-            return work()
 
     def _drop(self, free: Callable[[], object]) -> None:
         """A finaliser cannot submit work: it may interrupt a `submit` that holds the lock."""
