@@ -108,13 +108,11 @@ def test_only_stages_up_to_the_exit_run_and_in_integers(packed, model, images, t
 
 
 def test_only_an_image_of_another_size_is_resized(packed, tmp_path):
-    def resizes(size):
+    def passes(size):
         kernels = kernels_run(packed, known_image(size), tmp_path)
-        results = [each["output_type_shape"] for each in kernels if each["op_name"] == "Resize"]
-        return [shape["uint8"][1:3] for (shape,) in results]
+        return sum(each["op_name"] == "Scan" for each in kernels)
 
-    assert resizes((96, 96)) == []
-    assert resizes((95, 97)) == [[96, 97], [96, 96]]  # the height, and then the width
+    assert (passes((96, 96)), passes((95, 97))) == (0, 2)
 
 
 @pytest.mark.parametrize(
@@ -226,6 +224,30 @@ def test_resizing_is_within_a_grey_level_of_the_runtimes(fit, sizes):
         ours, theirs = fitted(noise(size), (48, 64), fit), read_image(noise(size), (48, 64), fit)
         assert ours.shape == (48, 64, 3)
         assert np.abs(ours.astype(int) - theirs)[inside].max() <= 1, size
+
+
+@pytest.mark.parametrize("interpolation", ["bilinear", "bicubic", "fast"])
+@pytest.mark.parametrize("size", [(700, 900), (3, 30_000), (30_000, 3), (20, 30), (45, 61)])
+def test_every_filter_takes_any_size_to_one_that_fills_no_whole_block(size, interpolation):
+    image = np.asarray(Image.fromarray(noise((9, 9))).resize(size[::-1])) // 2 + noise(size) // 2
+    ours = fitted(image, (45, 61), "squash", interpolation=interpolation)
+    theirs = read_image(image, (45, 61), Framing(interpolation=interpolation))
+    assert np.abs(ours.astype(int) - theirs).max() <= 1
+
+
+@pytest.mark.parametrize("interpolation", ["bicubic", "fast"])
+@pytest.mark.parametrize("fit", ["squash", "crop", "pad"])
+@pytest.mark.parametrize("size", [(0, 5), (5, 0), (0, 0)])
+def test_an_empty_image_gets_no_answer(size, fit, interpolation):
+    with pytest.raises(Exception, match="ONNXRuntimeError"):
+        fitted(noise(size), (48, 64), fit, interpolation=interpolation)
+
+
+def test_a_sharp_edge_does_not_wrap_round():
+    image = np.zeros((20, 20, 3), np.uint8)
+    image[10:, 10:] = 255
+    ours = fitted(image, (48, 64), "squash")
+    assert np.abs(ours.astype(int) - read_image(image, (48, 64))).max() <= 1
 
 
 @pytest.mark.skipif(int(PIL.__version__.split(".")[0]) < 13, reason="it may use another order")

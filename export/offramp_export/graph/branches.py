@@ -1,6 +1,6 @@
-"""An If node, built from two functions that each add the nodes of one side."""
+"""If and Scan nodes, built from functions that add the nodes inside them."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 
 import onnx_ir as ir
 from numpy.typing import DTypeLike
@@ -19,17 +19,30 @@ def choose(
     types: Sequence[ResultType],
 ) -> Sequence[ir.Value]:  # fmt: skip
     """Add an If, and return its outputs."""
+    first, second = (_body(graph, [], branch, types) for branch in (then, otherwise))
+    return graph.ops(len(types), "If", condition, then_branch=first, else_branch=second)
 
-    def body(branch: Branch) -> ir.Graph:
-        start = len(graph.graph)
-        results = [
-            typed(value, dtype, [graph.fresh_name("side") for _ in range(rank)])
-            for value, (dtype, rank) in zip(branch(), types, strict=True)
-        ]
-        nodes = list(graph.graph)[start:]
-        graph.graph.remove(nodes)
-        return ir.Graph([], results, nodes=nodes, name=graph.fresh_name("branch"))
 
-    return graph.ops(
-        len(types), "If", condition, then_branch=body(then), else_branch=body(otherwise)
-    )
+def for_each(
+    graph: Builder, step: Callable[..., ir.Value], tensors: Mapping[ir.Value, ResultType],
+    result: ResultType,
+) -> ir.Value:  # fmt: skip
+    """Add a Scan, which stacks what `step` makes of each slice. The types are those of slices."""
+    slices = [_typed(graph, ir.val(graph.fresh_name("slice")), each) for each in tensors.values()]
+    body = _body(graph, slices, lambda: [step(*slices)], [result])
+    return graph.op("Scan", *tensors, body=body, num_scan_inputs=len(tensors))
+
+
+def _body(
+    graph: Builder, inputs: Sequence[ir.Value], branch: Branch, types: Sequence[ResultType]
+) -> ir.Graph:
+    start = len(graph.graph)
+    results = [_typed(graph, *each) for each in zip(branch(), types, strict=True)]
+    nodes = list(graph.graph)[start:]
+    graph.graph.remove(nodes)
+    return ir.Graph(inputs, results, nodes=nodes, name=graph.fresh_name("branch"))
+
+
+def _typed(graph: Builder, value: ir.Value, kind: ResultType) -> ir.Value:
+    dtype, rank = kind
+    return typed(value, dtype, [graph.fresh_name("side") for _ in range(rank)])

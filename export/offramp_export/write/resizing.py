@@ -1,7 +1,6 @@
 """What `offramp.images.framing` does to a picture's size, in ONNX operators."""
 
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 import onnx_ir as ir
@@ -9,13 +8,9 @@ import onnx_ir as ir
 from offramp.format.metadata import Recipe
 from offramp_export.graph.branches import choose
 from offramp_export.graph.building import Builder
+from offramp_export.write.filtering import BICUBIC, BILINEAR, with_row_count
 
-_BICUBIC = {"mode": "cubic", "cubic_coeff_a": -0.5}
-_FILTERS: dict[str, dict[str, Any]] = {
-    "fast": _BICUBIC,
-    "bicubic": _BICUBIC,
-    "bilinear": {"mode": "linear"},
-}
+_FILTERS = {"fast": BICUBIC, "bicubic": BICUBIC, "bilinear": BILINEAR}
 
 
 def fit_image(graph: Builder, image: ir.Value, recipe: Recipe) -> ir.Value:
@@ -62,32 +57,41 @@ class _Fitter:
     def _squash(self, image: ir.Value, have: ir.Value, want: ir.Value) -> ir.Value:
         """Resize one axis after the other in the runtime's order, as each pass rounds.
 
-        A Resize node starts with the width, and the fast filter with the height. Pillow 13 starts
-        with the height if that loses rows, and more than twice as many as the width loses columns.
+        The fast filter starts with the height. Pillow 13 does only if that loses rows, and more
+        than twice as many as the width loses columns.
         """
-        graph = self.graph
-        lost = graph.op("Sub", have, want)
-        lower = graph.op("Sub", have, graph.op("Mul", lost, graph.integers(1, 0)))
-        if self.recipe.interpolation == "fast":
-            return self._resize(self._resize(image, lower), want)
-        rows, columns = (graph.op("Gather", lost, graph.integers(axis)) for axis in (0, 1))
-        limit = graph.op("Max", graph.op("Add", columns, columns), graph.integers(0))
-        (pixels,) = choose(
-            graph,
-            graph.op("Greater", rows, limit),
-            lambda: [self._resize(self._resize(image, lower), want)],
-            lambda: [self._resize(image, want)],
-            [(np.uint8, 4)],
-        )
-        return pixels
+        graph, filter = self.graph, _FILTERS[self.recipe.interpolation]
+        height, width = self._sides(want)
 
-    def _resize(self, image: ir.Value, size: ir.Value) -> ir.Value:
-        graph = self.graph
-        sizes = graph.op("Concat", graph.integers(1), size, graph.integers(3), axis=0)
-        options = _FILTERS[self.recipe.interpolation]
-        return graph.op(
-            "Resize", image, None, None, sizes, antialias=1, exclude_outside=1, **options
-        )
+        def down(rows: ir.Value) -> ir.Value:
+            return with_row_count(graph, rows, height, filter)
+
+        def across(rows: ir.Value) -> ir.Value:
+            count = graph.op("Shape", rows, end=1)
+            columns = graph.op("Transpose", rows)  # a row for each colour of each column
+            by_column = graph.op("Concat", self._sides(have)[1], graph.integers(-1), axis=0)
+            columns = with_row_count(graph, graph.op("Reshape", columns, by_column), width, filter)
+            by_colour = graph.op("Concat", graph.integers(-1), count, axis=0)
+            return graph.op("Transpose", graph.op("Reshape", columns, by_colour))
+
+        rows = graph.op("Flatten", image, axis=2)
+        if self.recipe.interpolation == "fast":
+            rows = across(down(rows))
+        else:
+            lost_rows, lost_columns = self._sides(graph.op("Sub", have, want))
+            limit = graph.op("Max", graph.op("Add", lost_columns, lost_columns), graph.integers(0))
+            (rows,) = choose(
+                graph,
+                graph.op("Greater", lost_rows, limit),
+                lambda: [across(down(rows))],
+                lambda: [down(across(rows))],
+                [(np.uint8, 2)],
+            )
+        shape = graph.op("Concat", graph.integers(1), want, graph.integers(3), axis=0)
+        return graph.op("Reshape", rows, shape)
+
+    def _sides(self, size: ir.Value) -> list[ir.Value]:
+        return [self.graph.op("Gather", size, self.graph.integers(axis)) for axis in (0, 1)]
 
     def _crop_first(self, image: ir.Value, have: ir.Value, want: ir.Value) -> ir.Value:
         """The margins are whole pixels of the picture, where Pillow's may be fractions."""
