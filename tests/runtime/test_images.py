@@ -318,6 +318,16 @@ def test_the_fast_filter_is_the_same_without_its_library(mode, size, fit, monkey
     assert difference.max() <= 2 and difference.mean() < 0.05
 
 
+@pytest.mark.parametrize(
+    ("size", "wanted"), [((1, 70), (8, 9)), ((7, 300), (8, 9)), ((1, 700), (224, 225))]
+)
+def test_an_enlarged_crop_may_start_at_the_centre_of_a_pixel(size, wanted):
+    """The resizer's library would crash the process."""
+    noise = np.random.default_rng(0).integers(64, 192, (*size, 3), np.uint8)
+    fast = read_image(noise, wanted, FAST._replace(fit="crop"))
+    assert np.abs(fast - read_image(noise, wanted, Framing("crop")).astype(int)).max() <= 1
+
+
 @pytest.mark.parametrize("height", [200, 2100])
 def test_the_fast_filter_is_bicubic_with_the_height_first(height):
     image = Image.fromarray(np.random.default_rng(0).integers(0, 256, (height, 300, 3), np.uint8))

@@ -22,13 +22,25 @@ def resized(
     if interpolation != "fast":
         return image.resize(size, Image.Resampling[interpolation.upper()], box)
     left, top, right, bottom = box = box or (0, 0, *image.size)
-    if _HAS_SIMD_RESIZER and max(image.size) <= _LONGEST_COPIED_SIDE:
+    is_small = max(image.size) <= _LONGEST_COPIED_SIDE
+    if _HAS_SIMD_RESIZER and is_small and not _ends_on_a_pixel(left, right, size[0]):
         return _with_simd(image, size, box)
     bicubic = Image.Resampling.BICUBIC
     if image.width * (size[1] - image.height) > _MOST_ADDED_PIXELS:
         return image.resize(size, bicubic, box)
     lower = image.resize((image.width, size[1]), bicubic, (0, top, image.width, bottom))
     return lower.resize(size, bicubic, (left, 0, right, size[1]))
+
+
+def _ends_on_a_pixel(left: float, right: float, width: int) -> bool:
+    """Whether an enlarged row's first or last pixel is centred on one of the picture's.
+
+    That pixel alone is then read for it. cykooz.resizer 4 keeps no columns beyond it, though the
+    next new pixel needs them, and so reads outside its memory.
+    """
+    step = (right - left) / width
+    centres = left + step / 2, right - step / 2
+    return step < 1 and any(abs(centre % 1 - 0.5) < 1e-6 for centre in centres)
 
 
 def _with_simd(image: Image.Image, size: tuple[int, int], box: Box) -> Image.Image:
