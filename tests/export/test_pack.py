@@ -243,6 +243,13 @@ def test_an_empty_image_gets_no_answer(size, fit, interpolation):
         fitted(noise(size), (48, 64), fit, interpolation=interpolation)
 
 
+@pytest.mark.parametrize("size", [(96, 128), (24, 32)])
+def test_halves_are_rounded_up_as_in_pillow(size):
+    ours = fitted(noise(size), (48, 64), "squash", interpolation="bilinear")
+    theirs = read_image(noise(size), (48, 64), Framing(interpolation="bilinear"))
+    np.testing.assert_array_equal(ours, theirs)
+
+
 def test_a_sharp_edge_does_not_wrap_round():
     image = np.zeros((20, 20, 3), np.uint8)
     image[10:, 10:] = 255

@@ -1,6 +1,7 @@
 """What `offramp.images.framing` does to a picture's size, in ONNX operators."""
 
 from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 import onnx_ir as ir
@@ -8,7 +9,7 @@ import onnx_ir as ir
 from offramp.format.metadata import Recipe
 from offramp_export.graph.branches import choose
 from offramp_export.graph.building import Builder
-from offramp_export.write.filtering import BICUBIC, BILINEAR, with_row_count
+from offramp_export.write.filtering import BICUBIC, BILINEAR, with_height, with_width
 
 _FILTERS = {"fast": BICUBIC, "bicubic": BICUBIC, "bilinear": BILINEAR}
 
@@ -60,20 +61,10 @@ class _Fitter:
         The fast filter starts with the height. Pillow 13 does only if that loses rows, and more
         than twice as many as the width loses columns.
         """
-        graph, filter = self.graph, _FILTERS[self.recipe.interpolation]
+        graph, kernel = self.graph, _FILTERS[self.recipe.interpolation]
         height, width = self._sides(want)
-
-        def down(rows: ir.Value) -> ir.Value:
-            return with_row_count(graph, rows, height, filter)
-
-        def across(rows: ir.Value) -> ir.Value:
-            count = graph.op("Shape", rows, end=1)
-            columns = graph.op("Transpose", rows)  # a row for each colour of each column
-            by_column = graph.op("Concat", self._sides(have)[1], graph.integers(-1), axis=0)
-            columns = with_row_count(graph, graph.op("Reshape", columns, by_column), width, filter)
-            by_colour = graph.op("Concat", graph.integers(-1), count, axis=0)
-            return graph.op("Transpose", graph.op("Reshape", columns, by_colour))
-
+        down = partial(with_height, graph, height=height, kernel=kernel)
+        across = partial(with_width, graph, width=width, kernel=kernel)
         rows = graph.op("Flatten", image, axis=2)
         if self.recipe.interpolation == "fast":
             rows = across(down(rows))
