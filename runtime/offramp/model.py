@@ -28,7 +28,7 @@ from offramp.predictions import Prediction, rejection_reason, softmax
 _BATCHES_AHEAD = 8  # for each core, so that none idles behind a batch with a hard image in it
 _UNBROKEN_WAITS = 8  # a stream's uploads overlap its runs only within a stretch
 _SHORT_STREAM = 128  # images; a longer one repays opening a second set of sessions
-_BRIEF_ON_A_GPU = 100_000  # images; compiled kernels save ResNet-50 under 3 s on so many
+_WORTH_COMPILING = 100_000  # images; on fewer, a GPU's compiled kernels save ResNet-50 under 3 s
 
 
 class Model:
@@ -48,7 +48,7 @@ class Model:
             if self._is_for_long_stream:
                 device = replace(device, threads=1)
             if device.kind == "cuda" and device.batch_size > 1:
-                device = replace(device, compiles=(image_count or sys.maxsize) >= _BRIEF_ON_A_GPU)
+                device = replace(device, compiles=(image_count or sys.maxsize) >= _WORTH_COMPILING)
             opener = OpenedOnDemand if image_count and device.kind == "cpu" else open_checked
             self._executor: Executor = opener(folder, contents, device)
         self.classes, self.recipe = self.stages[0].classes, self.stages[0].preprocessing

@@ -35,7 +35,7 @@ class _Grouped(NamedTuple):
 def group_stem_pixels(graph: Builder, image: ir.Value, size: Size, precision: str) -> None:
     """Rewrite the convolutions that read `image`, where their form allows it."""
     if group := _GROUPS.get(precision):
-        rewrite = _rewrite_quantised if precision == "int8" else _rewrite
+        rewrite = _rewrite_quantised if precision == "int8" else _rewrite_float
         for conv in [x for x in graph.graph if x.op_type == "Conv" and _reads(x, image)]:
             rewrite(graph, conv, size, group)
 
@@ -52,7 +52,7 @@ def _reads(node: ir.Node, image: ir.Value) -> bool:
     return True
 
 
-def _rewrite(graph: Builder, conv: ir.Node, size: Size, group: int) -> None:
+def _rewrite_float(graph: Builder, conv: ir.Node, size: Size, group: int) -> None:
     pixels, weight, *bias = filter(None, conv.inputs)
     grouped = _grouped(conv, array(weight), size, group)
     if not grouped or any(array(each) is None for each in bias):

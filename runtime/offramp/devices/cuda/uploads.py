@@ -34,7 +34,7 @@ class _Staging(threading.local):
         if kind not in self._by_kind or self._by_kind[kind].shape()[0] < size:
             # The arena keeps every size that it has given out, so there must be few.
             rounded = 1 << (size - 1).bit_length()
-            self._by_kind[kind] = gpu_workers().alone(lambda: _page_locked(rounded, kind))
+            self._by_kind[kind] = gpu_workers().in_turn(lambda: _page_locked(rounded, kind))
         return np.asarray(self._by_kind[kind].numpy()[:size]).reshape(shape)
 
 
@@ -46,7 +46,7 @@ def start_upload(images: Sequence[NDArray[np.uint8]], kind: str) -> Future[Tenso
 
     def upload() -> Tensor:
         pixels = np.stack(images, out=_staging.array((len(images), *images[0].shape), kind))
-        return workers.alone(lambda: _send(pixels, kind))
+        return workers.in_turn(lambda: _send(pixels, kind))
 
     return workers.upload(upload)
 
@@ -62,7 +62,10 @@ def _send(pixels: NDArray[np.uint8], kind: str) -> Tensor:
 
 
 def _page_locked(size: int, kind: str) -> Tensor:
-    """ONNX Runtime gives out such memory only as the result of a copy from the device."""
+    """ONNX Runtime gives out such memory only as the result of a copy from the device.
+
+    Version 1.24 then moves it to ordinary memory, where the images are joined just as well.
+    """
     blank = OrtValue.ortvalue_from_shape_and_type([size], np.uint8, kind, 0)
     return _copier(FETCH[kind], kind).run_with_ort_values(None, {"bytes": blank})[0]
 

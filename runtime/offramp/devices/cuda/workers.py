@@ -27,7 +27,7 @@ class Workers:
         self._device = ThreadPoolExecutor(1, "offramp-device")
         self._device_thread = self._device.submit(threading.current_thread).result()
         self._uploads = ThreadPoolExecutor(2, "offramp-upload")
-        self._opening = threading.RLock()
+        self._turn = threading.RLock()
         self._dropped: deque[Callable[[], object]] = deque()
         self._calls_to_free: SimpleQueue[None] = SimpleQueue()
         threading.Thread(target=self._pass_on_calls, name="offramp-free", daemon=True).start()
@@ -40,14 +40,15 @@ class Workers:
     def open[T](self, work: Callable[[], T]) -> T:
         """As `run`, for work that may capture a graph. Models that were dropped are freed first."""
         self.run(self._free_dropped)
-        return self.run(lambda: self.alone(work))
+        return self.run(lambda: self.in_turn(work))
 
     def upload[T](self, work: Callable[[], T]) -> Future[T]:
-        """`work` may touch the GPU only through `alone`."""
+        """`work` may touch the GPU only through `in_turn`."""
         return self._uploads.submit(_explained, work)
 
-    def alone[T](self, work: Callable[[], T]) -> T:
-        with self._opening:
+    def in_turn[T](self, work: Callable[[], T]) -> T:
+        """Wait until no session is opening and no upload is being sent. Stages may be running."""
+        with self._turn:
             return work()
 
     def free_after(self, owner: object, free: Callable[[], object]) -> None:
