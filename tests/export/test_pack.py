@@ -108,11 +108,14 @@ def test_only_stages_up_to_the_exit_run_and_in_integers(packed, model, images, t
 
 
 def test_only_an_image_of_another_size_is_resized(packed, tmp_path):
-    def passes(size):
+    def resizes(size):
         kernels = kernels_run(packed, known_image(size), tmp_path)
-        return sum(each["op_name"] == "Scan" for each in kernels)
+        results = [each["output_type_shape"] for each in kernels if each["op_name"] == "Scan"]
+        strips = (shape["uint8"] for (shape,) in results)
+        return [[np.prod(rows), row_bytes / 3] for *rows, row_bytes in strips]
 
-    assert (passes((96, 96)), passes((95, 97))) == (0, 2)
+    assert resizes((96, 96)) == []
+    assert resizes((95, 97)) == [[96, 97], [96, 96]]  # the height, and then the width
 
 
 @pytest.mark.parametrize(
