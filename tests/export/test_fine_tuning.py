@@ -61,8 +61,9 @@ def test_thresholds_come_from_images_that_it_never_saw(network, tmp_path, method
     assert {row // 2 for row in tuned}.isdisjoint(choice.rows // 2)
 
 
+@pytest.mark.parametrize(("damaged", "trained"), [(False, [1, 2, 3]), (True, [1, 2, 1, 2, 3])])
 def test_an_interrupted_run_resumes_and_ends_as_an_unbroken_one(
-    network, held_out, tmp_path, monkeypatch
+    network, held_out, tmp_path, monkeypatch, damaged, trained
 ):
     epochs, original = [], training.Tuner._epoch
 
@@ -80,8 +81,12 @@ def test_an_interrupted_run_resumes_and_ends_as_an_unbroken_one(
 
     with pytest.raises(KeyboardInterrupt):
         run("broken", stop_at=3)
+    (checkpoint,) = tmp_path.rglob("*checkpoint.npz")
+    if damaged:
+        checkpoint.write_bytes(checkpoint.read_bytes()[:-100])
     resumed = run("broken")
-    assert epochs == [1, 2, 3]
+    assert epochs == trained
+    assert not list(tmp_path.rglob("*checkpoint.npz"))
     assert resumed == run("unbroken")
 
 

@@ -8,7 +8,10 @@ from numpy.typing import NDArray
 
 from offramp_calibrate.evidence import Integers
 from offramp_export.backbones.imported import Imported
+from offramp_export.cache import Entry
 from offramp_export.graph.image_input import Size
+
+_CHECKPOINT = "checkpoint.npz"
 
 Inputs = Callable[[Sequence[int], Size], Iterable[NDArray[Any]]]
 """The network's input for each of some training images, at a size."""
@@ -28,12 +31,29 @@ class Schedule(NamedTuple):
     seed: int
 
 
+class Checkpoint(NamedTuple):
+    """The state of training after its latest epoch, kept in the cache."""
+
+    entry: Entry
+
+    def find(self) -> Path | None:
+        """A kill may leave two. Either will do, since training repeats exactly."""
+        return next(iter(self.entry.files(_CHECKPOINT)), None)
+
+    def save(self, write: Callable[[Path], object]) -> None:
+        self.clear(keeping=self.entry.add(_CHECKPOINT, write))
+
+    def clear(self, keeping: Path | None = None) -> None:
+        for path in set(self.entry.files(_CHECKPOINT)) - {keeping}:
+            path.unlink(missing_ok=True)
+
+
 class Lesson(NamedTuple):
     taps: Sequence[Tap]
     inputs: Inputs
     labels: Integers
     schedule: Schedule
-    checkpoint: Path  # to go on from, if it exists
+    checkpoint: Checkpoint
 
 
 Tuner = Callable[[str, Size, Lesson], Imported]

@@ -18,7 +18,7 @@ from offramp_calibrate.evidence import Mask
 from offramp_export.backbones.backbone import Backbone
 from offramp_export.backbones.onnx_source import read_onnx
 from offramp_export.backbones.sources import tuner_for
-from offramp_export.backbones.tuning import Lesson, Schedule, Tap
+from offramp_export.backbones.tuning import Checkpoint, Lesson, Schedule, Tap
 from offramp_export.graph.image_input import Size
 from offramp_export.lanes.exits import Lane
 from offramp_export.plan.candidates import spaced_exits
@@ -41,7 +41,7 @@ def fine_tune(job: Job, backbone: Backbone, rows: Mask, schedule: Schedule) -> B
     examples = [(each.hash, each.label) for each in seen.pictures]
     digest = networks.of(Lane.native(backbone)).digest
     entry = networks.cache.entry(digest, "tuned", taps, schedule, examples)
-    checkpoint = entry.folder / "checkpoint.npz"
+    checkpoint = Checkpoint(entry)
 
     def inputs(chosen: Sequence[int], size: Size) -> Iterable[NDArray[Any]]:
         return networks.inputs(Lane(backbone, size), [seen.pictures[row] for row in chosen])
@@ -52,6 +52,6 @@ def fine_tune(job: Job, backbone: Backbone, rows: Mask, schedule: Schedule) -> B
         tuner_for(backbone.spec)(backbone.spec, backbone.size, lesson).save(path)
 
     result = entry.file("backbone.onnx", train)
-    checkpoint.unlink(missing_ok=True)
+    checkpoint.clear()
     tuned = Backbone.of(read_onnx(result), backbone.spec, backbone.size)
     return replace(tuned, prefix=backbone.prefix)

@@ -4,6 +4,7 @@ import logging
 import math
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
+from functools import partial
 from itertools import batched
 from pathlib import Path
 from typing import Any
@@ -14,14 +15,13 @@ import tensorflow as tf
 from numpy.typing import NDArray
 
 from offramp.errors import BackboneError
-from offramp.files import writing
 from offramp.progress import track
 from offramp_calibrate.evidence import Integers
 from offramp_export.backbones.imported import Imported
 from offramp_export.backbones.keras_source.converting import convert_network, quiet
 from offramp_export.backbones.keras_source.loading import Network, load
 from offramp_export.backbones.keras_source.tracing import recording
-from offramp_export.backbones.tuning import Inputs, Lesson, Schedule, Tap
+from offramp_export.backbones.tuning import Checkpoint, Inputs, Lesson, Schedule, Tap
 from offramp_export.graph.image_input import Size
 
 log = logging.getLogger(__name__)
@@ -75,7 +75,7 @@ class Tuner:
         for layer in network.layers:
             layer.trainable = True  # a file remembers what its owner had frozen
 
-    def tune(self, schedule: Schedule, checkpoint: Path) -> None:
+    def tune(self, schedule: Schedule, checkpoint: Checkpoint) -> None:
         """Change the network's weights in place, going on from `checkpoint` if there is one."""
         heads = self._frozen_heads(schedule)
         layers = [*self._network.layers, *heads]
@@ -85,8 +85,8 @@ class Tuner:
         )
         step = self._step(self._pooled, heads, weights, optimiser)
         state, done = [*weights, *optimiser.variables], 0
-        if checkpoint.exists():
-            with np.load(checkpoint) as saved:
+        if path := checkpoint.find():
+            with np.load(path) as saved:
                 done = int(saved["epochs"])
                 for index, variable in enumerate(state):
                     variable.assign(saved[f"arr_{index}"])
@@ -94,8 +94,7 @@ class Tuner:
         for epoch in range(done + 1, schedule.epochs + 1):
             loss = self._epoch(step, self._images, [schedule.seed, 1, epoch])
             log.info("Epoch %d of %d: loss %.3f.", epoch, schedule.epochs, loss)
-            with writing(checkpoint) as scratch, scratch.open("wb") as file:
-                np.savez(file, *(variable.numpy() for variable in state), epochs=epoch)
+            checkpoint.save(partial(_write_state, state, epoch))
 
     def _frozen_heads(self, schedule: Schedule) -> list[Any]:
         """While the network is frozen its features do not change, so one pass serves all epochs."""
@@ -170,6 +169,11 @@ class Tuner:
 
     def _images(self, rows: Sequence[int]) -> list[NDArray[Any]]:
         return [np.stack(list(self._inputs(rows, size))) for size in self._sizes]
+
+
+def _write_state(state: Sequence[Any], epochs: int, path: Path) -> None:
+    with path.open("wb") as file:  # given a path, NumPy would add an ending to it
+        np.savez(file, *(variable.numpy() for variable in state), epochs=epochs)
 
 
 def _head(features: NDArray[np.float32], class_count: int) -> Any:
