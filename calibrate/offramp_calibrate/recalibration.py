@@ -12,7 +12,7 @@ import numpy as np
 from offramp.data.datasets import read_dataset
 from offramp.devices.choosing import choose_device
 from offramp.errors import DataError, UsageError
-from offramp.format.folder import WEIGHTS, read_folder, stage_path
+from offramp.format.folder import WEIGHTS, read_folder, read_stages, stage_path
 from offramp.format.metadata import StageInfo
 from offramp.format.stage_files import write_stage
 from offramp.model import Model
@@ -98,7 +98,7 @@ def calibrate(
 
 
 def _check_model(folder: Path) -> None:
-    read_folder(folder)
+    read_stages(folder)
     check_target(folder)
 
 
