@@ -78,7 +78,7 @@ def quantise_for_openvino(
             samples,
             subset_size=len(images),
             model_type=nncf.ModelType.TRANSFORMER if is_transformer else None,
-            ignored_scope=nncf.IgnoredScope(patterns=[f"{AROUND}.*"], validate=False),
+            ignored_scope=nncf.Scope(patterns=[f"{AROUND}.*"], validate=False),
         )
         openvino.save_model(quantised, saved, compress_to_fp16=False)
     return saved
