@@ -219,7 +219,7 @@ def pretend_gpu(monkeypatch):
     refusals, opened = {}, {}
 
     def open_on_cpu(graph, device, batch, capture=False):
-        stage = opened.setdefault(graph, len(opened) + 1)
+        stage = opened.setdefault(getattr(graph, "graph", graph), len(opened) + 1)
         if capture and stage in refusals:
             raise RuntimeError(refusals[stage])
         return open_session(graph, CPU, batch=batch)

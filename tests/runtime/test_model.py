@@ -21,6 +21,7 @@ from offramp.devices.choosing import Device
 from offramp.devices.executors import CpuExecutor, StageOutput
 from offramp.devices.threads import usable_cpus
 from offramp.errors import ImageError, ModelError, UsageError
+from offramp.format.folder import read_folder
 from offramp.format.stage_files import read_stage, write_stage
 from offramp.images.reading import read_image
 
@@ -173,6 +174,13 @@ def flip_a_byte(path):
     content = bytearray(path.read_bytes())
     content[len(content) // 2] ^= 1
     path.write_bytes(content)
+
+
+def test_weights_of_many_pieces_are_read_and_hashed_whole(model, monkeypatch):
+    monkeypatch.setattr("offramp.format.folder._PIECE_BYTES", 999)
+    content = (model.folder / "weights.bin").read_bytes()
+    assert len(content) > 999
+    assert read_folder(model.folder).graphs[0].weights == content
 
 
 def lower_the_threshold(path):

@@ -1,11 +1,14 @@
 """The model folder: which files it holds, and the check that they belong together."""
 
 import hashlib
-from collections.abc import Iterator
+import os
+from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from pathlib import Path
 from typing import NamedTuple
+
+import numpy as np
 
 from offramp.errors import ModelError
 from offramp.files import raise_if_forbidden
@@ -14,6 +17,7 @@ from offramp.format.stage_files import read_stage
 
 WEIGHTS = "weights.bin"
 CALIBRATION = "calibration.npz"
+_PIECE_BYTES = 2**23
 
 
 def stage_path(folder: Path, number: int) -> Path:
@@ -29,7 +33,7 @@ class StageGraph(NamedTuple):
     """A stage in memory. ONNX Runtime would map a file, and crash if that were then replaced."""
 
     graph: bytes
-    weights: bytes  # the contents of WEIGHTS, which all the stages share
+    weights: memoryview  # the contents of WEIGHTS, which all the stages share
 
 
 class Contents(NamedTuple):
@@ -45,19 +49,29 @@ def read_folder(folder: Path) -> Contents:
 
 @contextmanager
 def reading_folder(folder: Path) -> Iterator[Contents]:
-    """The weights are hashed while the block runs, so they are known to be sound only after it."""
+    """The weights are still being hashed in the block, so are known to be sound only after it."""
     stages, graphs = read_stages(folder)
-    weights = _member(folder / WEIGHTS).read_bytes()
+    path, digest = _member(folder / WEIGHTS), hashlib.sha256()
     with ThreadPoolExecutor(1, "offramp-hash") as pool:
-        digest = pool.submit(hashlib.sha256, weights)
+        weights = _read_in_pieces(path, lambda piece: pool.submit(digest.update, piece))
         try:
             yield Contents(tuple(stages), [StageGraph(graph, weights) for graph in graphs])
         finally:  # damage is also the cause of whatever the block raised
-            if digest.result().hexdigest() != stages[0].weights_sha256:
+            if pool.submit(digest.hexdigest).result() != stages[0].weights_sha256:
                 raise ModelError(
-                    f"{folder / WEIGHTS} is cut short, altered or from another export. "
-                    "Copy the model again."
+                    f"{path} is cut short, altered or from another export. Copy the model again."
                 )
+
+
+def _read_in_pieces(path: Path, on_piece: Callable[[memoryview], object]) -> memoryview:
+    with path.open("rb") as file:
+        # NumPy asks Linux for huge pages, which are quicker to fill and to free.
+        content = np.zeros(os.fstat(file.fileno()).st_size, np.uint8).data
+        for start in range(0, len(content), _PIECE_BYTES):
+            piece = content[start : start + _PIECE_BYTES]
+            file.readinto(piece)
+            on_piece(piece)
+    return content.toreadonly()
 
 
 def read_stages(folder: Path) -> tuple[list[StageInfo], list[bytes]]:
