@@ -51,7 +51,7 @@ def count(folder: Path, device: Device, leaving: float, counters: Counters) -> l
 @click.option("--leaving", default=0.55, help="The share of its images that each exit answers.")
 def main(model: Path, batch_size: int, leaving: float) -> None:
     counters = importlib.import_module("counters").counters
-    row = count(model, Device("cuda", 1, batch_size, compiles=batch_size > 1), leaving, counters)
+    row = count(model, Device("cuda", 1, batch_size, compiles=True), leaving, counters)
     print_table(HEADER, [row])
     if row[2:4] != ["0", "0"]:
         raise SystemExit(1)

@@ -10,7 +10,7 @@ import click
 
 from offramp.extras import needs_extra
 from offramp.help import EVERYDAY, command, heading
-from offramp.model import load
+from offramp.model import load_for_one_job
 from offramp.options import (
     device_options,
     include_option,
@@ -171,7 +171,7 @@ def audit_command(
 
     The images need no labels. The exit status is 1 if they raise an alarm.
     """
-    opened = load(model, **device)
+    opened = load_for_one_job(model, **device)
     result = audit_images(opened, inputs, include)
     if as_json:
         print(json.dumps(result))

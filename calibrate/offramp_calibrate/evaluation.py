@@ -16,7 +16,7 @@ from offramp.errors import DataError, ImageError, ModelError
 from offramp.format.folder import CALIBRATION
 from offramp.format.metadata import Floor, StageInfo
 from offramp.images.decoding import decode_all
-from offramp.model import Model, load
+from offramp.model import Model, load_for_one_job
 from offramp.progress import track
 from offramp_calibrate.evidence import UNKNOWN, Floats, Integers, Outcomes, shares
 from offramp_calibrate.record import Record
@@ -106,7 +106,7 @@ def evaluate_data(
     model: Model | str | os.PathLike[str], data: str | os.PathLike[str],
     include: Sequence[str] = (), **device: Any,
 ) -> Evaluation:  # fmt: skip
-    opened = model if isinstance(model, Model) else load(model, **device)
+    opened = model if isinstance(model, Model) else load_for_one_job(model, **device)
     return evaluate(opened, read_dataset(data, "evaluate", include, opened.classes))
 
 

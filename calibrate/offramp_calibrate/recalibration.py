@@ -10,12 +10,11 @@ from pathlib import Path
 import numpy as np
 
 from offramp.data.datasets import read_dataset
-from offramp.devices.choosing import choose_device
 from offramp.errors import DataError, UsageError
 from offramp.format.folder import WEIGHTS, read_folder, read_stages, stage_path
 from offramp.format.metadata import StageInfo
 from offramp.format.stage_files import write_stage
-from offramp.model import Model
+from offramp.model import Model, load_for_one_job
 from offramp_calibrate.copies import find_originals
 from offramp_calibrate.duplicates import find_groups
 from offramp_calibrate.evaluation import score_every_exit
@@ -69,7 +68,7 @@ def calibrate(
                 "last exit. An export with --min-recall keeps the reference."
             )
         if data is not None or unlabelled is not None:
-            opened = Model(folder, choose_device(device, threads, batch_size, folder))
+            opened = load_for_one_job(folder, device, threads, batch_size)
             labelled = None
             if data is not None:
                 labelled = read_dataset(data, "calibrate", include, opened.classes)

@@ -20,7 +20,7 @@ from offramp.files import naming_the_disk, writing
 from offramp.format.folder import read_folder
 from offramp.format.metadata import known_image
 from offramp.help import EVERYDAY, command, heading
-from offramp.model import Model, load
+from offramp.model import Model, load_for_one_job
 from offramp.options import model_argument
 from offramp.predictions import softmax
 from offramp_export.graph.building import Builder
@@ -48,7 +48,7 @@ def pack(model: str | os.PathLike[str], out: str | os.PathLike[str], device: str
     """Write the model folder as the file `out`. To check it, the folder is run on `device`."""
     target = Path(out).resolve()
     _check_target(target)
-    chain = load(model, device)
+    chain = load_for_one_job(model, device)
     stages, graphs = read_folder(chain.folder)
     if len(graphs[0].weights) > onnx.checker.MAXIMUM_PROTOBUF:
         raise ModelError(f"{model} is over the 2 GB that one ONNX file holds. Deploy the folder.")

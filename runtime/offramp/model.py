@@ -28,7 +28,6 @@ from offramp.predictions import Prediction, rejection_reason, softmax
 _BATCHES_AHEAD = 8  # for each core, so that none idles behind a batch with a hard image in it
 _UNBROKEN_WAITS = 8  # a stream's uploads overlap its runs only within a stretch
 _SHORT_STREAM = 128  # images; a longer one repays opening a second set of sessions
-_WORTH_COMPILING = 100_000  # images; on fewer, a GPU's compiled kernels save ResNet-50 under 3 s
 
 
 class Model:
@@ -47,8 +46,6 @@ class Model:
             self._is_for_long_stream = self._shares_cores and is_long
             if self._is_for_long_stream:
                 device = replace(device, threads=1)
-            if device.kind == "cuda" and device.batch_size > 1:
-                device = replace(device, compiles=(image_count or sys.maxsize) >= _WORTH_COMPILING)
             opener = OpenedOnDemand if image_count and device.kind == "cpu" else open_checked
             self._executor: Executor = opener(folder, contents, device)
         self.classes, self.recipe = self.stages[0].classes, self.stages[0].preprocessing
@@ -179,4 +176,15 @@ def load(
     `threads` defaults to the cores that the process may use. `batch_size` is the most images that
     `predict_many` gives a stage at once.
     """
+    chosen = choose_device(device, threads, batch_size, Path(folder))
+    return Model(Path(folder), replace(chosen, compiles=True))
+
+
+def load_for_one_job(
+    folder: str | os.PathLike[str],
+    device: str = "auto",
+    threads: int | None = None,
+    batch_size: int | None = None,
+) -> Model:
+    """As `load`, with no kernels compiled: they would not repay their time on one set of files."""
     return Model(Path(folder), choose_device(device, threads, batch_size, Path(folder)))

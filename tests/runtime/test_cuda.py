@@ -30,6 +30,7 @@ from offramp.devices.sessions import open_session, operators_on_cpu
 from offramp.errors import DeviceError, ModelError
 from offramp.format.folder import stage_path
 from offramp.images.reading import read_image
+from offramp.model import load_for_one_job
 from offramp_export import export
 from offramp_export.write import folder as folder_module
 
@@ -244,15 +245,12 @@ def test_a_stage_that_cannot_be_captured_runs_without_a_graph(model, images, pre
     assert_close([output.scores for output in opened.every_stage(images[:2])], expected, CPU)
 
 
-@pytest.mark.parametrize(
-    ("batch_size", "count", "compiles"),
-    [(2, 100, False), (2, 10**6, True), (2, None, True), (1, None, False)],
-)
-def test_kernels_are_compiled_only_for_long_jobs_in_batches(
-    model, pretend_gpu, batch_size, count, compiles
+@pytest.mark.parametrize(("load", "compiles"), [(offramp.load, True), (load_for_one_job, False)])
+def test_kernels_are_compiled_only_for_a_model_that_stays_loaded(
+    model, pretend_gpu, monkeypatch, load, compiles
 ):
-    opened = offramp.Model(model.folder, Device("cuda", 1, batch_size), count)
-    assert opened._executor._device.compiles == compiles
+    monkeypatch.setattr("offramp.devices.choosing.require_cuda", lambda: None)
+    assert load(model.folder, "cuda", batch_size=2)._executor._device.compiles == compiles
 
 
 def test_a_full_card_is_reported_as_that(model, pretend_gpu, caplog):

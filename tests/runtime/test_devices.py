@@ -136,3 +136,4 @@ def test_biases_are_fused_only_for_full_batches_with_every_convolution_channels_
     settings = open_session(b"", Device("cuda", 1, 8, compiles=True), batch=batch)
     assert (settings["prefer_nhwc"], settings.get("fuse_conv_bias")) == ("1", fused)
     assert "fuse_conv_bias" not in open_session(b"", Device("cuda", 1, 8), batch=batch)
+    assert "fuse_conv_bias" not in open_session(b"", Device("cuda", 1, 1, compiles=True), batch=1)

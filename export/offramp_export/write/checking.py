@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from dataclasses import replace
 from itertools import batched
 from pathlib import Path
 
@@ -26,7 +27,7 @@ def check_against_heads(
     outcomes: Sequence[Outcomes],
 ) -> None:
     """Reopen a folder as a user would. `expected` holds scikit-learn's scores at each exit."""
-    model = Model(folder, device)
+    model = Model(folder, replace(device, compiles=True))
     by_batch = [list(model.every_stage(each)) for each in batched(images, model.device.batch_size)]
     thresholds = [math.inf if each.threshold is None else each.threshold for each in model.stages]
     thresholds[-1] = stages_to_run(model.stages)[-1][2]

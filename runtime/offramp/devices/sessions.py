@@ -60,7 +60,7 @@ def open_session(
     settings |= {"use_tf32": "0"} if device.exact else {}
     # A fused bias saves a quarter of a large batch's time, but cuDNN then compiles kernels for each
     # shape, which takes seconds. Only full batches come often enough to repay that.
-    if batch != device.batch_size or not device.compiles:
+    if batch == 1 or batch != device.batch_size or not device.compiles:
         return _open(graph, options, PROVIDER, settings)
     session = _open(graph, options, PROVIDER, settings | {"fuse_conv_bias": "1"})
     # With a fused bias, a convolution that stayed channels first adds its output's old contents.
