@@ -6,12 +6,27 @@ import pytest
 
 import offramp
 import tiny
+from imagined import timed_by_work, usual_time
 from offramp.cli import main
+from offramp.devices.profiles import time_lanes
 
 
 @pytest.fixture(scope="session", autouse=True)
 def private_cache(tmp_path_factory):
     os.environ["OFFRAMP_CACHE"] = str(tmp_path_factory.mktemp("cache"))
+
+
+@pytest.fixture(scope="session", autouse=True)
+def steady_machine():
+    """Export plans by the clock, and a tiny network's INT8 is faster on some CPUs only."""
+
+    def steady(*given, **named):
+        return timed_by_work(time_lanes(*given, **named), usual_time)
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr("offramp.devices.timing._MOST_ROUNDS", 2)
+        patch.setattr("offramp_export.plan.costs.time_lanes", steady)
+        yield
 
 
 @pytest.fixture(scope="session")

@@ -7,6 +7,7 @@ import pytest
 from msgspec.structs import replace
 
 import tiny
+from imagined import timed_by_work
 from offramp.devices.profiles import read_profile, write_profile
 from offramp.errors import DataError, UsageError
 from offramp_export import export
@@ -42,18 +43,7 @@ def profile(kit):
 
 
 def imagined(path, out, whole_time):
-    """A machine on which time follows work exactly, and a head costs next to nothing."""
-
-    def timed(lane):
-        whole, works = whole_time(lane), [0, *(part.work for part in lane.parts)]
-        parts = (
-            replace(p, milliseconds=whole * (p.work - w))
-            for p, w in zip(lane.parts, works, strict=False)
-        )
-        return replace(lane, parts=tuple(parts), milliseconds=whole)
-
-    profile = read_profile(path)
-    write_profile(out, replace(profile, lanes=tuple(map(timed, profile.lanes)), machine="Pi"))
+    write_profile(out, replace(timed_by_work(read_profile(path), whole_time), machine="Pi"))
     return out
 
 

@@ -11,6 +11,7 @@ from msgspec.structs import replace
 import graph_checks as checks
 import offramp
 import tiny
+from imagined import timed_by_work
 from offramp.cascade import Cascade
 from offramp.devices.choosing import Device
 from offramp.devices.cuda.executor import BufferExecutor
@@ -141,20 +142,13 @@ def profile(backbones, tmp_path_factory):
     """Of a machine on which time follows work, and the second backbone is 20 times as slow."""
     folder = tmp_path_factory.mktemp("profile")
     write_kit(load_backbones(list(map(str, backbones)), [None, None], None), folder / "kit")
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("offramp.devices.timing._MOST_ROUNDS", 2)
-        timed = profile_kit(folder / "kit", Device("cpu", 1, 1))
 
-    def imagined(lane):
+    def whole_time(lane):
         whole = (lane.size[0] / 96) ** 2 * (1 if lane.backbone == "small.onnx" else 20)
-        whole /= 2 if lane.precision == "int8" else 1
-        works = np.diff([0, *(part.work for part in lane.parts)]).tolist()
-        parts = (
-            replace(x, milliseconds=whole * work) for x, work in zip(lane.parts, works, strict=True)
-        )
-        return replace(lane, parts=tuple(parts), milliseconds=whole)
+        return whole / (2 if lane.precision == "int8" else 1)
 
-    write_profile(folder / "pi.json", replace(timed, lanes=tuple(map(imagined, timed.lanes))))
+    timed = profile_kit(folder / "kit", Device("cpu", 1, 1))
+    write_profile(folder / "pi.json", timed_by_work(timed, whole_time))
     return folder / "pi.json"
 
 
