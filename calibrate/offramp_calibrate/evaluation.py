@@ -18,7 +18,7 @@ from offramp.format.metadata import Floor, StageInfo
 from offramp.images.decoding import decode_all
 from offramp.model import Model, load_for_one_job
 from offramp.progress import track
-from offramp_calibrate.evidence import UNKNOWN, Floats, Integers, Outcomes, shares
+from offramp_calibrate.evidence import UNKNOWN, Floats, Integers, Outcomes, alarms, shares
 from offramp_calibrate.record import Record
 from offramp_calibrate.samples import Picture, class_numbers, pixels_of
 from offramp_calibrate.sketches import are_among
@@ -83,12 +83,12 @@ class Evaluation:
 
     def _of_floor(self, floor: Floor) -> dict[str, Any]:
         members = class_numbers(floor.classes, self.model.classes)
-        own, flagged = np.isin(self.labels, members), np.isin(self.answers, members)
+        caught, false = alarms(members, self.labels, self.answers)
         return {
             "classes": list(floor.classes),
             "floor": floor.recall,
-            **recall_figures(int(flagged[own].sum()), int(own.sum())),
-            "false_alarms": None if own.all() else float(flagged[~own].mean()),
+            **recall_figures(int(caught.sum()), len(caught)),
+            "false_alarms": float(false.mean()) if len(false) else None,
         }
 
 

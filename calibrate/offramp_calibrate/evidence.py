@@ -147,6 +147,12 @@ def shares(leaves: Integers, exits: int) -> Floats:
     return np.bincount(leaves, minlength=exits) / len(leaves)
 
 
+def alarms(members: Integers, labels: Integers, answers: Integers) -> tuple[Mask, Mask]:
+    """Which images got one of those labels: of those classes' own, and of the other classes'."""
+    own, flagged = np.isin(labels, members), np.isin(answers, members)
+    return flagged[own], flagged[~own & (labels != UNKNOWN)]
+
+
 def _best_classes(scores: Floats, count: int) -> Integers:
     """Images × `count`, best first."""
     rest = scores.astype(np.float32)

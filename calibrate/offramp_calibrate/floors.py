@@ -18,7 +18,16 @@ from scipy.special import bdtr
 from offramp.data.walking import one_spelling
 from offramp.errors import DataError, UsageError, name_some
 from offramp.format.metadata import Floor
-from offramp_calibrate.evidence import RISK, UNKNOWN, Evidence, Floats, Integers, Mask, Outcomes
+from offramp_calibrate.evidence import (
+    RISK,
+    UNKNOWN,
+    Evidence,
+    Floats,
+    Integers,
+    Mask,
+    Outcomes,
+    alarms,
+)
 
 log = logging.getLogger(__name__)
 
@@ -194,8 +203,8 @@ def with_floors(
 def with_figures(
     floor: Floor, classes: Sequence[str], labels: Integers, answers: Integers, unleaned: Integers
 ) -> Floor:
-    members = [classes.index(name) for name in floor.classes]
-    own, flagged, before = (np.isin(each, members) for each in (labels, answers, unleaned))
-    others = ~own & (labels != UNKNOWN)
-    shares = (float(each.mean()) for each in (flagged[own], flagged[others], before[others]))
+    members = np.array([classes.index(name) for name in floor.classes])
+    caught, false = alarms(members, labels, answers)
+    _, false_before = alarms(members, labels, unleaned)
+    shares = (float(each.mean()) for each in (caught, false, false_before))
     return Floor(floor.classes, floor.recall, *shares)

@@ -10,7 +10,7 @@ from sklearn.metrics import roc_curve
 
 from offramp.model import Model
 from offramp_calibrate.evaluation import class_accuracies
-from offramp_calibrate.evidence import UNKNOWN, Floats, Integers, Outcomes
+from offramp_calibrate.evidence import UNKNOWN, Floats, Integers, Outcomes, alarms
 from offramp_calibrate.floors import gaps_to
 from offramp_calibrate.samples import class_numbers
 
@@ -54,10 +54,10 @@ def alarm_curves(
     weakest = (model.classes[min(recalls, key=recalls.__getitem__)],)
     for names in [floor.classes for floor in model.stages[0].floors] or [weakest]:
         members = class_numbers(names, model.classes)
-        own, flagged = np.isin(labels, members), np.isin(answers, members)
-        if own.any() and not own.all():
-            false_alarms, recall, _ = roc_curve(own, -gaps_to(scores, members))
-            point = float(flagged[~own].mean()), float(1 - flagged[own].mean())
+        caught, false = alarms(members, labels, answers)
+        if len(caught) and len(false):
+            false_alarms, recall, _ = roc_curve(np.isin(labels, members), -gaps_to(scores, members))
+            point = float(false.mean()), float(1 - caught.mean())
             curves.append(AlarmCurve(names, false_alarms, 1 - recall, point))
     return curves
 
