@@ -133,12 +133,26 @@ def read_pictures(
 def pixels_of(
     pictures: Sequence[Picture], recipe: Recipe, device: Device
 ) -> Iterator[NDArray[np.uint8]]:
-    """Decode pictures again. A file that has changed since must not be filed under its old hash."""
+    """As they were first read. A file that has changed must not be filed under its old hash."""
+    for picture, pixels in decode_again(pictures, recipe, device):
+        if hash_of(pixels) != picture.hash:
+            raise _changed(picture)
+        yield pixels
+
+
+def decode_again(
+    pictures: Sequence[Picture], recipe: Recipe, device: Device
+) -> Iterator[tuple[Picture, NDArray[np.uint8]]]:
+    """By any recipe, so the pixels need not be those that were hashed."""
     decoded = _decode([picture.path for picture in pictures], recipe, device)
     for picture, pixels in zip(pictures, decoded, strict=True):
-        if isinstance(pixels, ImageError) or hash_of(pixels) != picture.hash:
-            raise DataError(f"{picture.path} changed while it was in use. Run the command again.")
-        yield pixels
+        if isinstance(pixels, ImageError):
+            raise _changed(picture)
+        yield picture, pixels
+
+
+def _changed(picture: Picture) -> DataError:
+    return DataError(f"{picture.path} changed while it was in use. Run the command again.")
 
 
 def _decode(

@@ -15,10 +15,8 @@ from numpy.typing import NDArray
 
 from offramp.data.datasets import Dataset
 from offramp.devices.choosing import Device
-from offramp.errors import DataError, ImageError
 from offramp.format.metadata import Recipe
-from offramp.images.decoding import decode_all
-from offramp_calibrate.samples import Picture, read_pictures
+from offramp_calibrate.samples import Picture, decode_again, read_pictures
 from offramp_export.cache import Cache
 
 Pixels = NDArray[np.uint8]
@@ -43,10 +41,7 @@ class PixelStore:
         """A store of the same pictures at a larger size, in the same file."""
         store, found = copy.copy(self), []
         store.size, store._recipe = recipe.size, recipe
-        paths, threads = [picture.path for picture in pictures], self._device.threads
-        for old, pixels in zip(pictures, decode_all(paths, recipe, threads, 16), strict=True):
-            if isinstance(pixels, ImageError):
-                raise DataError(f"{old.path} changed while it was in use. Run the command again.")
+        for old, pixels in decode_again(pictures, recipe, self._device):
             found.append(replace(Picture.of(old.path, pixels, old.label), groups=old.groups))
             store._keep(found[-1].hash, pixels)
         return store, found
