@@ -28,6 +28,7 @@ from offramp_calibrate.evidence import (
     Outcomes,
     alarms,
 )
+from offramp_calibrate.samples import class_numbers
 
 log = logging.getLogger(__name__)
 
@@ -102,7 +103,7 @@ def guards_for(
     """
     guards: list[Guard] = []
     for floor in floors:
-        members = np.array([classes.index(name) for name in floor.classes])
+        members = class_numbers(floor.classes, classes)
         own = np.isin(labels, members)
         votes, *recent = (
             (own & rows) / np.bincount(groups, own & rows).clip(1)[groups]
@@ -125,7 +126,7 @@ def guards_for(
 
 def warn_of_few_new(floors: Iterable[Floor], classes: Sequence[str], evidence: Evidence) -> None:
     for floor in floors if evidence.added_in.any() else ():
-        own = np.isin(evidence.labels, [classes.index(name) for name in floor.classes])
+        own = np.isin(evidence.labels, class_numbers(floor.classes, classes))
         count = len(np.unique(evidence.groups[own & (evidence.added_in > 0)]))
         if count < (needed := _images_needed(floor)):
             log.warning(
@@ -203,7 +204,7 @@ def with_floors(
 def with_figures(
     floor: Floor, classes: Sequence[str], labels: Integers, answers: Integers, unleaned: Integers
 ) -> Floor:
-    members = np.array([classes.index(name) for name in floor.classes])
+    members = class_numbers(floor.classes, classes)
     caught, false = alarms(members, labels, answers)
     _, false_before = alarms(members, labels, unleaned)
     shares = (float(each.mean()) for each in (caught, false, false_before))
