@@ -496,12 +496,20 @@ def test_an_idle_connection_is_dropped(serve, model, sent):
             pass
 
 
-def test_endless_headers_are_cut_off(client):
+@pytest.mark.parametrize(
+    "opening",
+    [
+        b"GET /v2 HTTP/1.1\r\nX: ",
+        b"POST /predict HTTP/1.1\r\nHost: tiny\r\nTransfer-Encoding: chunked\r\n\r\n0\r\nX: ",
+    ],
+    ids=["before the body", "after the body"],
+)
+def test_endless_headers_are_cut_off(client, opening):
     with (
         socket.create_connection(("127.0.0.1", client.port), 5) as flood,
         pytest.raises(ConnectionError),
     ):
-        flood.sendall(b"GET /v2 HTTP/1.1\r\nX: " + b"x" * 2**25)
+        flood.sendall(opening + b"x" * 2**25)
 
 
 def test_stalled_uploads_give_way(serve, model, files):

@@ -15,17 +15,15 @@ from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 
 from offramp.server.limits import Limits
 
-_HEADER_BYTES = 2**16
-
 
 class Connection(HttpToolsProtocol):
     """A request finds it as `request.state.connection`."""
 
     def __init__(self, seconds: float, app_state: dict[str, Any], **settings: Any) -> None:
         super().__init__(app_state={**app_state, "connection": self}, **settings)
-        self._seconds, self._header_bytes = seconds, 0
+        self._seconds = seconds
         self._timer: asyncio.TimerHandle | None = None
-        self._is_in_body = self._is_in_use = False
+        self._is_in_use = False
 
     @contextmanager
     def in_use(self) -> Iterator[None]:
@@ -49,21 +47,10 @@ class Connection(HttpToolsProtocol):
         self._stop_timer()
         super().connection_lost(exc)
 
-    def data_received(self, data: bytes | memoryview) -> None:
-        self._header_bytes += 0 if self._is_in_body else len(data)
-        super().data_received(data)
-        if self._header_bytes > _HEADER_BYTES:
-            self.drop()
-
     def on_headers_complete(self) -> None:
-        self._is_in_body, self._header_bytes = True, 0
         if not self._is_in_use:  # or it is a request that was sent ahead, and waits its turn
             self._start_timer()
         super().on_headers_complete()
-
-    def on_message_complete(self) -> None:
-        self._is_in_body = False
-        super().on_message_complete()
 
     def _start_timer(self) -> None:
         self._stop_timer()
