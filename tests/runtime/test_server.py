@@ -485,15 +485,19 @@ def test_400_megapixels_get_413(client):
     )
 
 
-@pytest.mark.parametrize(
-    "sent", [b"", b"POST /predict HTTP/1.1\r\nHo", b"GET /v2 HTTP/1.1\r\n\r\nG"]
-)
-def test_an_idle_connection_is_dropped(serve, model, sent):
-    port = serve(model, silence_seconds=0.3).port
-    with socket.create_connection(("127.0.0.1", port), PATIENCE) as idle, suppress(ConnectionError):
-        idle.sendall(sent)
-        while idle.recv(4096):  # a server that never hangs up makes this time out
-            pass
+@pytest.mark.parametrize("answered", [None, "/v2", "/predict"])
+@pytest.mark.parametrize("sent", [b"", b"POST /predict HTTP/1.1\r\nHo"])
+def test_an_idle_connection_is_dropped(serve, model, files, answered, sent):
+    with serve(model, silence_seconds=0.3).connect() as connection:
+        connection.connect()
+        if answered:
+            body = files[0] if answered == "/predict" else None
+            connection.request("POST" if body else "GET", answered, body)
+            with connection.getresponse() as response:
+                assert response.status == 200 and response.read()
+        with suppress(ConnectionError):
+            connection.sock.sendall(sent)
+            assert connection.sock.recv(1) == b""  # or it times out, if the server never hangs up
 
 
 @pytest.mark.parametrize(
