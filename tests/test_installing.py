@@ -55,19 +55,17 @@ def check_it_works(python, backbone_file, train, out):
 
 
 @pytest.mark.slow
-def test_the_pinned_versions_work(backbone_file, train, tmp_path):
+@pytest.mark.parametrize(
+    "versions",
+    [
+        pytest.param(["--constraint", "constraints.txt"], id="pinned"),
+        pytest.param(["--resolution", "lowest-direct", "--editable"], id="lowest"),
+        pytest.param(["--upgrade"], id="newest"),
+    ],
+)
+def test_the_allowed_versions_work(versions, backbone_file, train, tmp_path):
     extras = ".[cpu,export,tensorflow,serve,ray]"
-    python = environment(
-        tmp_path / "env", sys.executable, "--constraint", "constraints.txt", extras
-    )
-    subprocess.run([python, "-c", "import offramp_export.backbones.keras_source"], check=True)
-    check_it_works(python, backbone_file, train, tmp_path / "model")
-
-
-@pytest.mark.slow
-def test_the_lowest_versions_work(backbone_file, train, tmp_path):
-    extras = "--editable", ".[cpu,export,tensorflow,serve,ray]"
-    python = environment(tmp_path / "env", sys.executable, "--resolution", "lowest-direct", *extras)
+    python = environment(tmp_path / "env", sys.executable, *versions, extras)
     imports = "import offramp.ray_data, offramp_export.backbones.keras_source"
     subprocess.run([python, "-c", imports], check=True)
     check_it_works(python, backbone_file, train, tmp_path / "model")

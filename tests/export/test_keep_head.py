@@ -31,7 +31,7 @@ def classifier(train, ending):
     )
     weights, bias = fit.coef_, fit.intercept_
     if ending != "Sigmoid":
-        weights, bias = np.vstack([weights, 0 * weights[0]]), np.append(bias, -50)
+        weights, bias = np.vstack([weights, 0 * weights[0]]), np.append(bias, [-50])
     logits = net.op("Gemm", pooled, net.constant(weights), net.constant(bias), transB=1)
     return net, net.op(ending, logits)
 
